@@ -1,0 +1,65 @@
+"""Exact, stateless position encodings for PyTorch Transformers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, because the command line lives in this package and --help must not wait for torch.
+_MODULES = ("compat", "functional", "lab", "plot", "positions", "pretrained", "scaling")
+_BACKEND_FUNCTIONS = ("backends", "set_backend", "use_backend")
+
+__all__ = [
+    "SCHEMES",
+    "ALiBi",
+    "Encoding",
+    "IndexColumn",
+    "Learned",
+    "LearnedGrid",
+    "MultiAxisRotary",
+    "RelativeBias",
+    "Rotary",
+    "Sinusoidal",
+    "SinusoidalGrid",
+    "T5Bias",
+    "backends",
+    "build",
+    "compat",
+    "functional",
+    "positions",
+    "scaling",
+    "set_backend",
+    "use_backend",
+]
+
+if TYPE_CHECKING:
+    from posenc import compat, functional, positions, scaling
+    from posenc._ops.backends import backends, set_backend, use_backend
+    from posenc.encodings import (
+        SCHEMES,
+        ALiBi,
+        Encoding,
+        IndexColumn,
+        Learned,
+        LearnedGrid,
+        MultiAxisRotary,
+        RelativeBias,
+        Rotary,
+        Sinusoidal,
+        SinusoidalGrid,
+        T5Bias,
+        build,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"posenc.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'posenc' has no attribute {name!r}")
+        home = importlib.import_module("posenc._ops.backends" if name in _BACKEND_FUNCTIONS else "posenc.encodings")
+        globals()[name] = getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, "__version__"})

@@ -1,0 +1,20 @@
+"""Frequencies to 50 digits. float64 is not enough: its last bit, times a position of 2^31, is an angle of 2e-7."""
+
+from contextlib import AbstractContextManager
+from decimal import Context, Decimal, localcontext
+from itertools import accumulate, repeat
+from operator import mul
+
+TAU = Decimal("6.2831853071795864769252867665590057683943387987502")
+
+
+def precisely() -> AbstractContextManager[Context]:
+    """Decimal arithmetic that does not depend on the caller's settings."""
+    return localcontext(Context(prec=50, traps=[]))
+
+
+def ladder(pairs: int, base: float | Decimal, steps: float) -> list[Decimal]:
+    """`base ** (-k / steps)` for each pair `k`."""
+    with precisely():
+        ratio = (-Decimal(base).ln() / Decimal(steps)).exp()
+        return list(accumulate(repeat(ratio, pairs), mul, initial=Decimal(1)))[:pairs]
