@@ -1,0 +1,1 @@
+"""The arithmetic. Nothing here checks its arguments: `posenc.functional` has done so."""

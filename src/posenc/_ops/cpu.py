@@ -1,0 +1,67 @@
+"""The C kernels, behind the same two functions as `eager`."""
+
+from collections.abc import Sequence
+
+# torch comes first, so that the kernels bind to its OpenMP runtime and share its threads.
+import torch
+from torch import Tensor
+
+from posenc._ops._kernels import openmp, run, simd
+from posenc._ops.angles import Angles, Source, working_dtype
+
+DETAIL = f"C kernels, {simd}, {'OpenMP' if openmp else 'one thread'}"
+
+# csrc/job.h holds the same numbering.
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
+_LAYOUTS = {"interleaved": 0, "sin_cos": 1, "cos_sin": 2}
+
+Operand = tuple[object, ...]
+
+
+def serves(x: Tensor) -> bool:
+    return x.is_cpu
+
+
+def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> None:
+    _run(False, out.dtype, _LAYOUTS[layout], seq_axis, angles, 1.0, input_scale, _operand(x, out))
+
+
+def rotate(
+    xs: Sequence[Tensor], outs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: int, inverse: bool
+) -> None:
+    layout = _LAYOUTS["interleaved" if interleaved else "sin_cos"]
+    _run(True, xs[0].dtype, layout, seq_axis, source, -1.0 if inverse else 1.0, 1.0, *map(_operand, xs, outs))
+
+
+def _operand(x: Tensor | None, out: Tensor) -> Operand:
+    if x is None:
+        return out.shape, out.data_ptr(), (strides := out.stride()), None, strides
+    return out.shape, out.data_ptr(), out.stride(), x.data_ptr(), x.stride()
+
+
+def _run(
+    rotation: bool,
+    dtype: torch.dtype,
+    layout: int,
+    seq_axis: int,
+    source: Source,
+    sine_sign: float,
+    input_scale: float,
+    *operands: Operand,
+) -> None:
+    # The local names keep any copy made here alive while the kernel reads it.
+    angles: tuple[object, ...]
+    if isinstance(source, Angles):
+        turns, positions, offset, gain = source
+        if positions is None:
+            angles = turns.data_ptr(), turns.shape, None, 1, False, offset
+        else:
+            fractional = positions.is_floating_point()
+            positions = (positions.double() if fractional else positions).contiguous()
+            angles = turns.data_ptr(), turns.shape, positions.data_ptr(), positions.shape[0], fractional, offset
+    else:
+        wide, gain = working_dtype(dtype), 1.0
+        cos, sin = source.cos.to(wide).contiguous(), source.sin.to(wide).contiguous()
+        angles = cos.data_ptr(), sin.data_ptr(), cos.shape
+    threads = torch.get_num_threads()
+    run(rotation, _DTYPES[dtype], layout, seq_axis, threads, gain, gain * sine_sign, input_scale, angles, *operands)

@@ -1,0 +1,123 @@
+/* Both kernels, for every dtype. The angles of a few positions go into a tile that fits the first-level cache, and the
+ * tile is applied to every slice, so each tensor is read once and written once and no table is ever in memory. */
+#include "vector.h"
+#include "waves.h"
+
+#define TILE_BYTES 8192
+
+enum kernel { WRITE, ADD, ROTATE_INTERLEAVED, ROTATE_HALF };
+
+INLINE vec multiply_pairs(vec x, vec wave) {
+    return x * SHUFFLE(wave, wave, ODDS_TWICE) +
+           SHUFFLE(x, x, SWAP_PAIRS) * (SHUFFLE(wave, wave, EVENS_TWICE) * NEGATE_EVENS);
+}
+
+/* Up to two vectors of adjacent channels. */
+INLINE void apply_adjacent(enum kernel kernel, enum dtype dtype, const char *in, char *out, const real *wave,
+                           real input_scale, int64_t first, int64_t count) {
+    struct span low = {first, MIN(count, LANES)}, high = {first + low.count, count - low.count};
+    vec a = read_reals(wave + low.first), b = read_reals(wave + high.first);
+    if (kernel == ADD) a += load(dtype, in, low) * input_scale, b += load(dtype, in, high) * input_scale;
+    if (kernel == ROTATE_INTERLEAVED)
+        a = multiply_pairs(load(dtype, in, low), a), b = multiply_pairs(load(dtype, in, high), b);
+    store(dtype, out, low, a, high, b);
+}
+
+/* Up to one vector of pairs whose members are `pairs` channels apart. */
+INLINE void rotate_halves(enum dtype dtype, const char *in, char *out, const real *wave, int64_t pairs, int64_t first,
+                          int64_t count) {
+    struct span low = {first, count}, high = {pairs + first, count};
+    vec u = load(dtype, in, low), v = load(dtype, in, high);
+    vec sine = read_reals(wave + low.first), cosine = read_reals(wave + high.first);
+    store(dtype, out, low, u * cosine - v * sine, high, u * sine + v * cosine);
+}
+
+/* The waves of `count` positions of one row, `pitch` values apart, and the slices that are to take them. */
+struct tile {
+    real *values;
+    int64_t pitch, row, first, count, part, parts;
+};
+
+INLINE void apply_tile(enum kernel kernel, enum dtype dtype, const struct job *job, const struct operand *x,
+                       const struct tile tile) {
+    const int64_t pairs = job->pairs, width = job->width, changed = kernel <= ADD ? width : 2 * pairs;
+    const int64_t changed_bytes = changed * size_of(dtype), kept_bytes = (width - changed) * size_of(dtype);
+    const real input_scale = (real)job->input_scale;
+    const struct axis inner = x->inner, position = x->position;
+    const int64_t slices = x->outer_size * inner.size, end = slices * (tile.part + 1) / tile.parts;
+
+    for (int64_t slice = slices * tile.part / tile.parts; slice < end;) {
+        int64_t outer = slice / inner.size, index = slice % inner.size;
+        int64_t from = tile.row * x->row.in + tile.first * position.in;
+        int64_t to = tile.row * x->row.out + tile.first * position.out;
+        for (int d = x->outer_dims - 1; d >= 0; outer /= x->outer[d--].size)
+            from += outer % x->outer[d].size * x->outer[d].in, to += outer % x->outer[d].size * x->outer[d].out;
+
+        for (; index < inner.size && slice < end; index++, slice++)
+            for (int64_t t = 0; t < tile.count; t++) {
+                const char *in = kernel == WRITE ? NULL : x->in + from + index * inner.in + t * position.in;
+                char *out = x->out + to + index * inner.out + t * position.out;
+                const real *wave = tile.values + t * tile.pitch;
+#define HALVES(k, count) rotate_halves(dtype, in, out, wave, pairs, k, count)
+#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, input_scale, k, count)
+                if (kernel == ROTATE_HALF) IN_STRIDES(pairs, LANES, HALVES);
+                else IN_STRIDES(changed, 2 * LANES, ADJACENT);
+                if (kernel > ADD && kept_bytes && in != out)
+                    memmove(out + changed_bytes, in + changed_bytes, kept_bytes);
+            }
+    }
+}
+
+/* These two pass constants on, so that the compiler makes one loop for each kernel and dtype. */
+INLINE void choose_kernel(enum dtype dtype, const struct job *job, const struct operand *x, struct tile tile) {
+    if (!x->in) apply_tile(WRITE, dtype, job, x, tile);
+    else if (!job->rotation) apply_tile(ADD, dtype, job, x, tile);
+    else if (job->layout == INTERLEAVED) apply_tile(ROTATE_INTERLEAVED, dtype, job, x, tile);
+    else apply_tile(ROTATE_HALF, dtype, job, x, tile);
+}
+
+static __attribute__((noinline)) void choose_dtype(const struct job *job, const struct operand *x, struct tile tile) {
+    if (sizeof(real) == 8) choose_kernel(FLOAT64, job, x, tile);
+    else if (job->dtype == FLOAT32) choose_kernel(FLOAT32, job, x, tile);
+    else if (job->dtype == FLOAT16) choose_kernel(FLOAT16, job, x, tile);
+    else choose_kernel(BFLOAT16, job, x, tile);
+}
+
+/* Where the slices of one position lie side by side, as in (batch, seq, heads, dim), one position at a time walks
+ * through memory in order. */
+static int64_t tile_length(const struct job *job, int64_t pitch) {
+    const struct operand *x = job->operands;
+    if (x->inner.size > 1 && x->inner.out < x->position.out) return 1;
+    return MIN(job->length, MAX(1, TILE_BYTES / (pitch * (int64_t)sizeof(real))));
+}
+
+bool WORK(const struct job *job, int thread, int threads) {
+    struct waves waves = {.padded = (job->pairs + LANES - 1) / LANES * LANES};
+    /* The sinusoid of an odd width may end on a zero channel that no pair fills. */
+    const int64_t pitch = 2 * waves.padded + (!job->rotation && job->width > 2 * waves.padded ? LANES : 0);
+    const int64_t span = tile_length(job, pitch), tile_size = span * pitch + 2 * LANES; /* a last vector overhangs */
+
+    const size_t phase_bytes = waves.padded * sizeof(uint64_t), line = 64;
+    char *memory = malloc(line + phase_bytes + (tile_size + 2 * waves.padded * (1 + STEPS)) * sizeof(real));
+    if (!memory) return false;
+    waves.phases = (uint64_t *)(memory + line - (uintptr_t)memory % line);
+    struct tile tile = {.values = (real *)(waves.phases + waves.padded), .pitch = pitch};
+    waves.anchor = tile.values + tile_size, waves.steps = waves.anchor + 2 * waves.padded;
+    memset(waves.phases, 0, phase_bytes + tile_size * sizeof(real));
+
+    /* Threads share out the tiles; where those are few, as in decoding, they share out the slices of each. */
+    const int64_t per_row = (job->length + span - 1) / span, tiles = job->rows * per_row;
+    const bool by_slice = tiles < 4 * threads && job->operands->outer_size * job->operands->inner.size >= threads;
+    tile.part = by_slice ? thread : 0, tile.parts = by_slice ? threads : 1;
+    const int64_t begin = by_slice ? 0 : tiles * thread / threads, end = by_slice ? tiles : tiles * (thread + 1) / threads;
+
+    for (int64_t i = begin; i < end; i++) {
+        tile.row = i / per_row, tile.first = i % per_row * span, tile.count = MIN(span, job->length - tile.first);
+        const int64_t token = (job->positions_per_row ? tile.row * job->length : 0) + tile.first;
+        enter_row(job, &waves, tile.row);
+        for (int64_t t = 0; t < tile.count; t++) fill_row(job, &waves, token + t, tile.values + t * pitch);
+        for (int n = 0; n < job->count; n++) choose_dtype(job, job->operands + n, tile);
+    }
+    free(memory);
+    return true;
+}

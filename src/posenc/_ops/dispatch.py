@@ -1,0 +1,112 @@
+"""The two operations, run on the chosen backend and connected to autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posenc._ops import reference
+from posenc._ops.angles import Angles, Source, Tables, working_dtype
+from posenc._ops.backends import Engine, choose
+from posenc._ops.tracing import tracer
+
+
+def sinusoid(angles: Angles, shape: Sequence[int], length: int, layout: str, dtype: torch.dtype) -> Tensor:
+    """The waves of `length` positions for each row of `angles`, as a new tensor of `shape`."""
+    dim = shape[-1]
+    if (engine := choose((angles.turns,), angles)) is None:
+        return reference.sinusoid(angles, length, dim, layout, working_dtype(dtype)).to(dtype).reshape(shape)
+    out = angles.turns.new_empty(shape, dtype=dtype)
+    if out.numel():
+        engine.sinusoid(None, out.view(-1, length, dim), angles, layout, 1, 1.0)
+    return out
+
+
+def add_sinusoid(x: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> Tensor:
+    if (engine := choose((x,), angles)) is None:
+        waves = reference.sinusoid(angles, x.shape[seq_axis], x.shape[-1], layout, working_dtype(x.dtype))
+        return reference.add(x, reference.align(waves, x.ndim, seq_axis), input_scale)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Add.apply(x, engine, angles, layout, seq_axis, input_scale)  # type: ignore[no-any-return]
+    return _add(x, engine, angles, layout, seq_axis, input_scale)
+
+
+def rotate(xs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: int, inplace: bool) -> Sequence[Tensor]:
+    engine = choose(xs, source)
+    if not inplace:
+        return _rotate(xs, engine, source, interleaved, seq_axis, False)
+    if engine is None or any(x.stride(-1) != 1 or not x.numel() for x in xs):
+        outs = _rotate(xs, engine, source, interleaved, seq_axis, False)
+        return [x.copy_(out) for x, out in zip(xs, outs, strict=True)]
+    engine.rotate(xs, xs, source, interleaved, seq_axis, False)
+    torch.autograd.graph.increment_version(xs)  # so that autograd notices if it had saved one of them
+    return xs
+
+
+def _with_output(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and room for its result, both with adjacent channels, in the order that `x` has in memory."""
+    out = torch.empty_like(x)
+    if x.is_contiguous() or x.stride(-1) == out.stride(-1) == 1:
+        return x, out
+    return x.contiguous(), x.new_empty(x.shape)
+
+
+def _add(x: Tensor, engine: Engine, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> Tensor:
+    x, out = _with_output(x)
+    if out.numel():
+        engine.sinusoid(x, out, angles, layout, seq_axis, input_scale)
+    return out
+
+
+def _rotate(
+    xs: Sequence[Tensor], engine: Engine | None, source: Source, interleaved: bool, seq_axis: int, inverse: bool
+) -> Sequence[Tensor]:
+    if engine is None or not (xs[0].numel() and xs[-1].numel()):
+        cos, sin = reference.cos_sin(source, xs[0].shape[seq_axis], working_dtype(xs[0].dtype))
+        return [reference.rotate(x, cos, -sin if inverse else sin, interleaved, seq_axis) for x in xs]
+    if (xs[0].requires_grad or xs[-1].requires_grad) and torch.is_grad_enabled():
+        return _Rotate.apply(engine, source, interleaved, seq_axis, inverse, *xs)  # type: ignore[no-any-return]
+    xs, outs = zip(*map(_with_output, xs), strict=True)
+    engine.rotate(xs, outs, source, interleaved, seq_axis, inverse)
+    return outs
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        ctx.input_scale = arguments[-1]
+        return _add(x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad if ctx.input_scale == 1 else grad * ctx.input_scale, None, None, None, None, None
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient of a rotation is the opposite rotation, so only the angles are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, engine: Engine, source: Source, interleaved: bool, seq_axis: int, inverse: bool, *xs: Tensor
+    ) -> tuple[Tensor, ...]:
+        outs = tuple(_rotate(xs, engine, source, interleaved, seq_axis, inverse))
+        if isinstance(source, Tables):
+            # Saving makes autograd check that they are unchanged; it cannot save tensors made in inference mode.
+            source = Tables(*(table.clone() if table.is_inference() else table.detach() for table in source))
+            ctx.save_for_backward(*source)
+        elif source.positions is not None:
+            source = source._replace(positions=source.positions.clone())  # callers advance theirs in place
+        ctx.call = engine, source, interleaved, seq_axis, not inverse
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(out for x, out in zip(xs, outs, strict=True) if not x.requires_grad))
+        return outs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        engine, source, *options = ctx.call
+        if isinstance(source, Tables):
+            source = Tables(*ctx.saved_tensors)
+        present = [grad for grad in grads if grad is not None]
+        turned = iter(_rotate(present, None if tracer(*present) else engine, source, *options) if present else ())
+        return None, None, None, None, None, *(None if grad is None else next(turned) for grad in grads)

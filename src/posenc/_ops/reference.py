@@ -1,0 +1,58 @@
+"""The sinusoid and the rotation as plain expressions: what the kernels must equal, and what tracers see."""
+
+import torch
+from torch import Tensor
+
+from posenc._ops.angles import Angles, Source, Tables, radians, working_dtype
+
+
+def cos_sin(source: Source, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if isinstance(source, Tables):
+        return source.cos.to(dtype), source.sin.to(dtype)
+    angle = radians(source, length, dtype)
+    cos, sin = angle.cos(), angle.sin()
+    return (cos, sin) if source.gain == 1 else (cos * source.gain, sin * source.gain)
+
+
+def align(values: Tensor, ndim: int, seq_axis: int) -> Tensor:
+    """View (rows or 1, seq, channels) to broadcast against a tensor whose rows are its first axis other than seq."""
+    if ndim == 2:
+        return values[0]
+    if seq_axis == 0:
+        return values.transpose(0, 1)[(slice(None), slice(None)) + (None,) * (ndim - 3)]
+    return values[(slice(None),) + (None,) * (seq_axis - 1) + (slice(None),) + (None,) * (ndim - 2 - seq_axis)]
+
+
+def split_pairs(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Views of the first and second members of the pairs of channels."""
+    if interleaved:
+        return x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    return x[..., :pairs], x[..., pairs : 2 * pairs]
+
+
+def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
+
+
+def sinusoid(angles: Angles, length: int, dim: int, layout: str, dtype: torch.dtype) -> Tensor:
+    """(rows or 1, length, dim). An odd width drops the last channel, or ends on a zero where the pairs fall short."""
+    cos, sin = cos_sin(angles, length, dtype)
+    waves = join_pairs(cos, sin, False) if layout == "cos_sin" else join_pairs(sin, cos, layout == "interleaved")
+    return waves if waves.shape[-1] == dim else torch.nn.functional.pad(waves, (0, dim - waves.shape[-1]))
+
+
+def add(x: Tensor, encoding: Tensor, input_scale: float) -> Tensor:
+    """`x * input_scale + encoding`, rounded once to the dtype of `x`."""
+    if input_scale == 1:
+        return (x + encoding).to(x.dtype)
+    return torch.add(encoding, x.to(working_dtype(x.dtype)), alpha=input_scale).to(x.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, seq_axis: int) -> Tensor:
+    pairs, wide = cos.shape[-1], x.to(cos.dtype)
+    cos, sin = align(cos, x.ndim, seq_axis), align(sin, x.ndim, seq_axis)
+    u, v = split_pairs(wide, pairs, interleaved)
+    out = join_pairs(u * cos - v * sin, u * sin + v * cos, interleaved)
+    if 2 * pairs < x.shape[-1]:
+        out = torch.cat((out, wide[..., 2 * pairs :]), -1)
+    return out.to(x.dtype)

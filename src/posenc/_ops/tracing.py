@@ -1,0 +1,48 @@
+"""Whether a call runs on real values, or is being recorded or transformed by torch."""
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def tracer(*tensors: Tensor | None) -> str | None:
+    """What needs to see every operation on these tensors, if anything does. A kernel would be invisible to it."""
+    if is_compiling():
+        return "torch.compile or torch.export"
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode differentiation"
+    if _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return "a dispatch mode or torch.jit.trace"
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES or not _C._has_storage(x) or x.is_neg() or x._is_zerotensor()
+        ):
+            return "a tensor subclass, or a tensor whose values are not plainly in memory"
+    return None
+
+
+def transformed() -> bool:
+    """Whether the code is being made into a graph, or runs under `torch.func`."""
+    return is_compiling() or _C._are_functorch_transforms_active() or _C._is_tracing()
+
+
+def capturing(x: Tensor) -> bool:
+    """Whether a graph is being made, so that the host cannot read `x`."""
+    return tracer(x) is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def holds(condition: Tensor, message: str) -> bool:
+    """Check values without stalling a GPU or breaking a graph.
+
+    On the CPU the answer comes back, so that the caller can raise an error with the numbers in it. Elsewhere a failure
+    is an asynchronous assert with `message`.
+    """
+    if not is_compiling() and _C._functorch.is_functorch_wrapped_tensor(condition):
+        condition = torch.func.debug_unwrap(condition)  # under vmap, check the whole batch at once
+    if condition.is_cpu and not is_compiling() and not _C._len_torch_dispatch_stack():
+        return bool(condition.all())
+    torch._assert_async(condition.all(), message)
+    return True
