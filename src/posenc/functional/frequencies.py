@@ -1,0 +1,122 @@
+"""Rotary frequencies as values, including those that depend on the length of the sequence."""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from posenc import _checks
+from posenc._ops.angles import RADIANS_PER_PHASE, to_frequencies, to_turns
+from posenc._ops.constant import Constant
+from posenc._ops.tracing import capturing, tracer
+from posenc.scaling import DynamicNTK, LongRoPE, Scaling
+
+Matrix = Sequence[Sequence[float | Decimal]]
+
+
+class Frequencies:
+    """Radians per position for each pair of channels, held exactly. Make one outside `torch.compile` and pass it in.
+
+    Args:
+        values: one number for each pair, or an axes × pairs matrix where positions are coordinates.
+        gain: the attention factor.
+
+    Examples:
+        >>> Frequencies.from_base(4).values()
+        tensor([1.0000, 0.0100], dtype=torch.float64)
+    """
+
+    def __init__(self, values: Tensor | Sequence[float | Decimal] | Matrix, *, gain: float = 1.0) -> None:
+        if isinstance(values, Tensor) and values.requires_grad:
+            raise ValueError(
+                "frequencies are constants and would get no gradient; detach them, or compute cos and sin "
+                "yourself and pass them to functional.rotate"
+            )
+        given = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(given, Sequence) or not given:
+            raise ValueError(f"frequencies must list one number for each pair, but got {given!r}")
+        #: The width of a position's coordinates, or None where a position is one number.
+        self.axes = len(given) if isinstance(given[0], Sequence) else None
+        rows: list[Sequence[object]] = [given] if self.axes is None else list(given)
+        self.pairs = len(rows[0])
+        _checks.width("the rotated width (two channels for each frequency)", 2 * self.pairs)
+        if any(not isinstance(row, Sequence) or len(row) != self.pairs for row in rows):
+            raise ValueError(f"frequencies must be an axes x pairs matrix, but not every row has {self.pairs} numbers")
+        self.gain = _checks.number("gain", gain, above=0)
+        self.turns = to_turns(
+            [[f if isinstance(f, Decimal) else _checks.number("each frequency", f) for f in row] for row in rows]
+        )
+
+    @staticmethod
+    def from_base(dim: int, *, base: float = 10000.0, scaling: Scaling | None = None) -> "Frequencies":
+        """`base^(−2k/dim)` for each pair `k`, under a scaling rule if one is given."""
+        if (dim := _checks.width("the rotated width", dim)) % 2:
+            raise ValueError(f"channels rotate in pairs, but the rotated width is {dim}; pass rotary_dim={dim - 1}")
+        base, rule = _checks.number("base", base, above=0), Scaling() if scaling is None else scaling
+        if not isinstance(rule, Scaling):
+            raise TypeError(f"scaling must be a rule such as posenc.scaling.Linear(2), but got {rule!r}")
+        if isinstance(rule, (DynamicNTK, LongRoPE)):
+            return _ByLength(dim, base, rule)
+        return Frequencies(rule.frequencies(dim, base), gain=rule.gain)
+
+    def values(self, length: int = 0) -> Tensor:
+        """The frequencies in float64, on the CPU, for a sequence of `length` tokens."""
+        turns = self.select(self.turns.master, None, 0, 0, _checks.integer("length", length, 0))
+        matrix = to_frequencies(turns, torch.float64)[0]
+        return matrix[0] if self.axes is None else matrix
+
+    def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
+        """The turns, on the device of `x`, for `count` tokens at these positions."""
+        return self.turns.beside(x)
+
+
+class _ByLength(Frequencies):
+    def __init__(self, dim: int, base: float, rule: DynamicNTK | LongRoPE) -> None:
+        super().__init__(rule.frequencies(dim, base), gain=rule.gain)
+        self.base, self.rule = base, rule
+        self.just_past = to_turns([rule.frequencies(dim, base, rule.original_length + 1)])
+
+    def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
+        if length is None and positions is not None:
+            if capturing(positions):
+                raise ValueError(
+                    f"{type(self.rule).__name__} depends on the highest position, which cannot be read while a graph "
+                    "is traced or captured; pass length="
+                )
+            highest = positions.detach().amax((1, 2)).tolist() if positions.numel() else [0]
+            lengths = [math.ceil(top) + offset + 1 if math.isfinite(top) else 0 for top in highest]
+            if len(set(lengths)) > 1:
+                return torch.cat([self._at(n).beside(x) for n in lengths])
+            length = lengths[0]
+        length = offset + count if length is None else length
+        if torch.compiler.is_compiling() or type(length) is not int:
+            return self._in_graph(length).to(x.device)
+        return (self._at(length, remember=False) if tracer(x) else self._at(length)).beside(x)
+
+    def _at(self, length: int, remember: bool = True) -> Constant:
+        if length <= self.rule.original_length:
+            return self.turns
+        if isinstance(self.rule, LongRoPE):
+            return self.just_past
+        return (_stretched if remember else _stretched.__wrapped__)(self.rule, 2 * self.pairs, self.base, length)
+
+    def _in_graph(self, length: int) -> Tensor:
+        """The same from tensor operations on the CPU, since the length may be a symbol."""
+        turns = self.turns.master
+        excess = (torch.full((), length, dtype=torch.int64, device="cpu") - self.rule.original_length).clamp(min=0)
+        if isinstance(self.rule, LongRoPE):
+            return torch.where(excess > 0, self.just_past.master, turns)
+        # Only the change in each frequency passes through float64, which keeps most of the precision.
+        stretch = torch.log1p(excess.double() * (self.rule.factor / self.rule.original_length))
+        power = torch.arange(self.pairs, dtype=torch.float64, device="cpu") / max(self.pairs - 1, 1)
+        change = to_frequencies(turns, torch.float64) * torch.expm1(-stretch * power) / RADIANS_PER_PHASE
+        return turns + torch.stack((change.long(), (change / 2.0**31).long()), 1)
+
+
+@lru_cache(maxsize=64)
+def _stretched(rule: DynamicNTK, dim: int, base: float, length: int) -> Constant:
+    """A pure function, remembered because every layer of a model asks for the same length in turn."""
+    return to_turns([rule.frequencies(dim, base, length)])

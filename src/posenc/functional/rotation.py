@@ -1,0 +1,178 @@
+"""The rotation of queries and keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from posenc import _checks
+from posenc._ops import dispatch
+from posenc._ops.angles import Angles, Source, Tables
+from posenc._ops.tracing import tracer
+from posenc.functional._arguments import (
+    Offset,
+    check_coordinates,
+    counted,
+    locate,
+    per_token,
+    position_values,
+    sequence_axis,
+)
+from posenc.functional.frequencies import Frequencies
+
+PairLayout = Literal["half", "interleaved"]
+
+
+def rotary(
+    xs: Sequence[Tensor],
+    frequencies: Frequencies,
+    positions: Tensor | None = None,
+    *,
+    offset: Offset = 0,
+    length: int | None = None,
+    layout: PairLayout = "half",
+    seq_dim: int = -2,
+    inplace: bool = False,
+) -> Sequence[Tensor]:
+    """Rotate `(x,)` or `(q, k)` in one kernel call that computes the angles as it goes. See `Rotary`."""
+    if not isinstance(xs, (tuple, list)) or not 1 <= len(xs) <= 2:
+        raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {_checks.describe(xs)}")
+    x = xs[0]
+    seq_axis = sequence_axis(x, seq_dim, "q" if len(xs) == 2 else "x")
+    if len(xs) == 2:
+        _check_partners(x, xs[1], seq_axis)
+    positions, offset = locate(x, seq_axis, positions, offset, frequencies.axes)
+    if frequencies.axes is not None:
+        positions = counted(x, seq_axis, positions, frequencies.axes).expand(-1, -1, frequencies.axes)
+    if positions is not None and len(xs) == 2 and positions.shape[0] != 1:
+        per_token("positions", positions, xs[1], seq_axis, True)
+    turns = frequencies.select(x, positions, offset, x.shape[seq_axis], _length(length))
+    return _rotate(xs, Angles(turns, positions, offset, frequencies.gain), frequencies.pairs, layout, seq_axis, inplace)
+
+
+def cos_sin(
+    positions: Tensor, frequencies: Frequencies, *, length: int | None = None, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for `rotate`, attention factor included. See `Rotary.cos_sin`."""
+    positions, pairs, axes = position_values(positions), frequencies.pairs, frequencies.axes
+    if axes is not None:
+        check_coordinates(positions, axes)
+    shape = positions.shape if axes is None else positions.shape[:-1]
+    _checks.elements("an encoding", *shape, 2 * pairs)
+    count = shape[-1] if shape else 1
+    positions = positions.reshape(math.prod(shape[:-1]), count, axes or 1)
+    angles = Angles(frequencies.select(positions, positions, 0, count, _length(length)), positions, 0, frequencies.gain)
+    both = dispatch.sinusoid(angles, (*shape, 2 * pairs), count, "cos_sin", _checks.float_dtype(dtype))
+    return both[..., :pairs].contiguous(), both[..., pairs:].contiguous()
+
+
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, *, layout: PairLayout = "half", seq_dim: int = -2, inplace: bool = False
+) -> Tensor:
+    """Turn each pair of channels `(u, v)` into `(u·cos − v·sin, u·sin + v·cos)`, with angles computed beforehand.
+
+    Args:
+        x: `(..., seq, head_dim)`, or as `seq_dim` says. Channels after the pairs pass through.
+        cos: `(seq, pairs)` or `(batch, seq, pairs)`, from `Rotary.cos_sin`. Keep it float32 for 16-bit `x`.
+        sin: the same.
+
+    Examples:
+        >>> rotate(torch.tensor([[1.0, 0.0]]), cos=torch.tensor([[0.0]]), sin=torch.tensor([[1.0]]))
+        tensor([[0., 1.]])
+    """
+    seq_axis = sequence_axis(x, seq_dim)
+    if _checks.floats("cos", cos).shape != _checks.floats("sin", sin).shape:
+        raise ValueError(f"cos and sin must have one shape, but got {tuple(cos.shape)} and {tuple(sin.shape)}")
+    tables = Tables(per_token("cos", cos, x, seq_axis, True), per_token("sin", sin, x, seq_axis, True))
+    return _rotate((x,), tables, cos.shape[-1], layout, seq_axis, inplace)[0]
+
+
+def convert_layout(
+    weight: Tensor, head_dim: int, *, source: PairLayout, target: PairLayout, rotary_dim: int | None = None
+) -> Tensor:
+    """Reorder a query or key projection for the other pair layout, leaving the attention logits unchanged.
+
+    Apply it to the query and key weights, their biases, and any per-channel query or key norm. The head count follows
+    from `head_dim`, so grouped keys need nothing more. Values and the output projection stay as they are.
+
+    Args:
+        weight: `(heads · head_dim, ...)`, as `nn.Linear` holds it. Split a fused qkv weight first.
+
+    Examples:
+        >>> convert_layout(torch.arange(6), 6, source="interleaved", target="half")
+        tensor([0, 2, 4, 1, 3, 5])
+    """
+    head_dim = _checks.width("head_dim", head_dim)
+    width = head_dim if rotary_dim is None else _checks.integer("rotary_dim", rotary_dim, 2, head_dim)
+    if width % 2:
+        raise ValueError(f"channels rotate in pairs, but the rotated width is {width}; pass an even rotary_dim")
+    if _checks.tensor("weight", weight).ndim == 0 or weight.shape[0] % head_dim:
+        raise ValueError(
+            f"weight must have a multiple of head_dim={head_dim} rows, but has shape {tuple(weight.shape)}"
+        )
+    order = torch.arange(head_dim, device=weight.device)
+    if _checks.choice("source", source, PairLayout) != _checks.choice("target", target, PairLayout):
+        order = torch.cat((order[:width].view((-1, 2) if target == "half" else (2, -1)).T.flatten(), order[width:]))
+    return weight.unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
+
+
+def _length(length: int | None) -> int | None:
+    return None if length is None else _checks.integer("length", length, 0)
+
+
+def _rotate(
+    xs: Sequence[Tensor], source: Source, pairs: int, layout: PairLayout, seq_axis: int, inplace: bool
+) -> Sequence[Tensor]:
+    if layout != "half" and layout != "interleaved":
+        _checks.choice("layout", layout, PairLayout)
+    if not 0 < 2 * pairs <= xs[0].shape[-1]:
+        raise ValueError(
+            f"angles for {pairs} pairs do not fit an input of width {xs[0].shape[-1]}; there is one angle for each "
+            "pair of channels, so halve tables that repeat each angle, as those of transformers do"
+        )
+    if inplace:
+        _check_writable(xs, source)
+    return dispatch.rotate(xs, source, layout == "interleaved", seq_axis, inplace)
+
+
+def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:
+    if _checks.tensor("k", k).dtype != q.dtype or k.device != q.device:
+        raise TypeError(f"q is {q.dtype} on {q.device} but k is {k.dtype} on {k.device}; make them the same")
+    q_shape, k_shape = q.shape, k.shape
+    if len(q_shape) != len(k_shape) or q_shape[seq_axis] != k_shape[seq_axis] or q_shape[-1] != k_shape[-1]:
+        raise ValueError(
+            f"q and k must have the same tokens along axis {seq_axis} and the same width, but got {tuple(q_shape)} "
+            f"and {tuple(k_shape)}; rotate new keys before they join the cache, and check seq_dim"
+        )
+
+
+def _check_writable(xs: Sequence[Tensor], source: Source) -> None:
+    if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in (*xs, *source)):
+        raise ValueError("inplace=True is for inference, but an input needs a gradient; use torch.no_grad()")
+    if not tracer(*xs) and not xs[0].is_meta and (any(map(_overlaps_itself, xs)) or _overlap(*xs)):
+        raise ValueError("inplace=True would rotate some memory twice, since the inputs overlap; pass inplace=False")
+
+
+def _overlaps_itself(x: Tensor) -> bool:
+    """False where each stride steps over all that the shorter ones reach, as for any slice or transpose."""
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return x.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def _overlap(q: Tensor, k: Tensor | None = None) -> bool:
+    """Whether either starts on an element of the other. Slices of one fused projection do not."""
+    return k is not None and q.numel() * k.numel() > 0 and (_starts_inside(q, k) or _starts_inside(k, q))
+
+
+def _starts_inside(x: Tensor, other: Tensor) -> bool:
+    distance = (x.data_ptr() - other.data_ptr()) // x.element_size()
+    for stride, size in sorted(zip(other.stride(), other.shape, strict=True), reverse=True):
+        if distance > 0 and size > 1:
+            distance -= min(distance // stride, size - 1) * stride
+    return distance == 0
