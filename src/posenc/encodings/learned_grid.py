@@ -1,0 +1,105 @@
+"""A learned table for images and video."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from posenc import _checks
+from posenc.encodings.base import Additive
+from posenc.encodings.learned import INIT_STD, new_table
+from posenc.functional import grids
+from posenc.functional._arguments import Offset
+from posenc.functional.grids import Resampling
+
+
+class LearnedGrid(Additive):
+    """Adds a trained row for each cell of a grid, and for each prefix token, as ViT does (Dosovitskiy et al., 2021).
+
+    `weight` is `(prefix_tokens + cells, dim)`, row-major. The input is all those tokens, `(batch, tokens, dim)`;
+    or the prefix and any subset, with its coordinates; or, with no prefix, a map `(batch, *shape, dim)`.
+
+    Examples:
+        >>> vit = LearnedGrid((14, 14), 64, prefix_tokens=1)
+        >>> vit.resized((14, 28))(torch.zeros(2, 1 + 14 * 28, 64)).shape
+        torch.Size([2, 393, 64])
+    """
+
+    shape: tuple[int, ...]
+    dim: int
+    prefix_tokens: int
+    weight: Tensor
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dim: int,
+        *,
+        prefix_tokens: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._fix(
+            shape=grids.grid_shape(shape),
+            dim=_checks.width("dim", dim),
+            prefix_tokens=_checks.integer("prefix_tokens", prefix_tokens, 0),
+        )
+        self.weight = new_table(self.prefix_tokens + math.prod(self.shape), self.dim, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=INIT_STD)
+
+    @staticmethod
+    def from_weight(weight: Tensor, shape: Sequence[int], *, prefix_tokens: int = 0) -> "LearnedGrid":
+        """A module with a trainable copy of a table, `(rows, dim)` or, as ViT stores it, `(1, rows, dim)`."""
+        weight = weight.squeeze(0) if _checks.tensor("weight", weight).ndim == 3 else weight
+        grids.check_grid_table(weight, grids.grid_shape(shape), prefix_tokens)
+        new = LearnedGrid(shape, weight.shape[1], prefix_tokens=prefix_tokens, device="meta")
+        new.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+        return new
+
+    def resized(self, shape: Sequence[int], *, mode: Resampling = "bicubic", antialias: bool = False) -> "LearnedGrid":
+        """This table seen at another shape. It is resampled at each use, so gradients reach this module's `weight`.
+
+        For a table of its own at the new shape, pass the result's `weight` to `from_weight`.
+        """
+        return _Resized(self, grids.grid_shape(shape, len(self.shape)), mode, antialias)
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        return grids.add_grid_rows(
+            x, self.weight, self.shape, positions, offset=offset, prefix_tokens=self.prefix_tokens
+        )
+
+    def table(self, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+        """A differentiable copy of `weight`."""
+        weight = self.weight
+        return weight.to(device=device, dtype=_checks.float_dtype(dtype or weight.dtype), copy=True)
+
+    def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The row at each of these integer coordinates, `positions.shape[:-1] + (dim,)`."""
+        found = grids.grid_rows(positions, self.weight, self.shape, prefix_tokens=self.prefix_tokens)
+        return found.to(_checks.float_dtype(dtype or found.dtype))
+
+
+class _Resized(LearnedGrid):
+    mode: Resampling
+    antialias: bool
+
+    def __init__(self, source: LearnedGrid, shape: tuple[int, ...], mode: Resampling, antialias: bool) -> None:
+        Additive.__init__(self)
+        _checks.elements("a table", *shape, source.dim)
+        self.source = source
+        self._fix(shape=shape, dim=source.dim, prefix_tokens=source.prefix_tokens)
+        self._fix(mode=_checks.choice("mode", mode, Resampling), antialias=_checks.flag("antialias", antialias))
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return grids.resize_grid(
+            self.source.weight, self.source.shape, self.shape,
+            prefix_tokens=self.prefix_tokens, mode=self.mode, antialias=self.antialias,
+        )  # fmt: skip
