@@ -1,0 +1,78 @@
+"""Everything that the commands print. Users' text is never read as markup or as terminal escapes."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+
+
+def plain(text: object) -> Text:
+    """Control characters, and bytes that were not text, are shown as escapes."""
+    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(shown.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say(text: object = "") -> None:
+    Console().print(plain(text), soft_wrap=True)
+
+
+def fail(message: str, status: int) -> NoReturn:
+    Console(stderr=True).print(plain("posenc: " + re.sub(r"\s*\n\s*", " ", message.strip())), soft_wrap=True)
+    sys.exit(status)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(plain(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    # A file or a pipe has no width to fold to.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_json(record: Any) -> None:
+    print(json.dumps(_jsonable(record), indent=2, allow_nan=False))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a `report(task, done, total)` that draws a bar with the time left, where standard error is a terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        tasks: dict[str, Any] = {}
+
+        def report(task: str, done: int, total: int) -> None:
+            if task not in tasks:
+                tasks[task] = bars.add_task(plain(task).plain, total=total, completed=done)
+            bars.update(tasks[task], completed=done, total=total, visible=done < total)
+
+        yield report
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, (str, int, float, type(None))) else str(value)

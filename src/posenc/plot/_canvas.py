@@ -1,0 +1,45 @@
+"""What every plot starts and ends with. Figures are made without pyplot, so they need no display and leak nothing."""
+
+from pathlib import Path
+from typing import cast
+
+from posenc import _extras, _files
+
+_extras.require("matplotlib")
+
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
+
+FORMATS = (".png", ".svg", ".pdf")
+#: Blue through white to red, which readers with any common colour blindness can tell apart.
+DIVERGING = "RdBu_r"
+#: The palette of Okabe and Ito, for the same reason.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+
+
+def panels(ax: Axes | list[Axes] | tuple[Axes, ...] | None, count: int = 1) -> list[Axes]:
+    """The caller's axes, which may be fewer than `count`, or a new figure with `count` side by side."""
+    if ax is None:
+        figure = Figure(figsize=(7.5 if count == 1 else 5.5 * count, 4.2), layout="constrained")
+        return list(figure.subplots(1, count, squeeze=False)[0])
+    found = [ax] if isinstance(ax, Axes) else list(ax)
+    if not 1 <= len(found) <= count:
+        raise ValueError(f"ax must be at most {count} matplotlib axes for this plot, but got {len(found)}")
+    return found
+
+
+def figure_of(ax: Axes) -> Figure:
+    return cast(Figure, ax.get_figure(root=True))
+
+
+def check_output(path: Path, *, overwrite: bool = False) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"cannot tell a picture format from the name {path}; end it in {', '.join(FORMATS)}")
+    _files.check_writable(path, overwrite=overwrite)
+
+
+def save(figure: Figure, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write a figure as .png, .svg or .pdf. The file is complete or absent, and replaces another only if asked."""
+    check_output(path := Path(path), overwrite=overwrite)
+    with _files.atomic(path, overwrite=overwrite) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)

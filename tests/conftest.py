@@ -1,0 +1,64 @@
+"""Backends and devices for the whole suite.
+
+POSENC_TEST_DEVICE=cuda runs the tests that take `device` or `backend` on a GPU. POSENC_TEST_BACKENDS names the backends
+that must be there: one that is missing fails its tests, and is never skipped.
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import posenc
+
+DEVICE = os.environ.get("POSENC_TEST_DEVICE", "cpu")
+USUAL = ["reference", *(["cpu"] if DEVICE == "cpu" else []), *(["triton"] if sys.platform == "linux" else [])]
+BACKENDS = os.environ.get("POSENC_TEST_BACKENDS", ",".join(USUAL)).split(",")
+
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """Tensors are made on the device under test; on a GPU, with TF32 allowed."""
+    if DEVICE == "cpu":
+        yield torch.device("cpu")
+        return
+    torch.set_float32_matmul_precision("high")
+    with torch.device(DEVICE):
+        yield torch.empty(0).device
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, device):
+    with posenc.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `posenc ...` in this process; gives (exit status, standard output, standard error)."""
+    from posenc.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
