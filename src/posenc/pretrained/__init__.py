@@ -1,0 +1,28 @@
+"""The positions of pretrained models: read them, measure them and extend them.
+
+A `model` is a name on the Hugging Face hub, or a folder. Only safetensors are read, and no code of a model's is run.
+"""
+
+from posenc.pretrained.evaluation import Evaluation, Score, evaluate
+from posenc.pretrained.extension import Extension, extend
+from posenc.pretrained.inspection import Finding, Inspection, inspect
+from posenc.pretrained.parts import from_config, load
+from posenc.pretrained.patching import patch, unpatch
+from posenc.pretrained.tables import Identity, identify
+
+__all__ = [
+    "Evaluation",
+    "Extension",
+    "Finding",
+    "Identity",
+    "Inspection",
+    "Score",
+    "evaluate",
+    "extend",
+    "from_config",
+    "identify",
+    "inspect",
+    "load",
+    "patch",
+    "unpatch",
+]

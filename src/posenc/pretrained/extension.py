@@ -1,0 +1,222 @@
+"""Writing a checkpoint that takes longer text or larger images, and proving that it does."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from posenc import _checks, _extras, _files
+from posenc.pretrained import limits, methods, proof
+from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint, Report, silent
+from posenc.pretrained.inspection import python_for
+from posenc.pretrained.methods import Change
+from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
+from posenc.pretrained.running import check_device
+
+_CAUTIONS = {
+    "interpolate": "every position has moved, so short inputs change too; measure the result, and fine-tune it",
+    "append": "the new rows are untrained, so inputs past the old length need fine-tuning; shorter ones are unchanged",
+}
+
+
+@dataclass(frozen=True)
+class Extension:
+    """What `extend` wrote.
+
+    Attributes:
+        before: the old length in tokens, or image height in pixels; None if the model had no limit.
+        after: the new one.
+        encodings: for each part, the Python that builds its new encoding.
+        changed: the files that differ from the source's.
+        left_out: the source's files that were not copied, such as weights in other formats.
+        proof: how the result was run; None if `check` was off.
+    """
+
+    model: str
+    output: Path
+    method: str
+    before: int | None
+    after: int
+    encodings: dict[str, str]
+    changed: list[str]
+    left_out: list[str]
+    proof: str | None
+    notes: list[str]
+
+
+def extend(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    length: int | None = None,
+    image_size: int | None = None,
+    method: str | None = None,
+    replace_scaling: bool = False,
+    trained_length: int | None = None,
+    check: bool = True,
+    device: str | torch.device = "cpu",
+    report: Report = silent,
+) -> Extension:
+    """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
+
+    The folder `output` must not exist. It appears only once the copy has been reloaded and run at the new size.
+
+    Args:
+        method: `"yarn"` (the default), `"linear"`, `"ntk"`, `"dynamic"` or `"llama3"` for a rotary model;
+            `"interpolate"` (the default) or `"append"` for a learned table; `"extrapolate"` only raises the limits.
+        replace_scaling: allow a rule that the model already has to be replaced.
+        trained_length: the length to scale from, where the config does not tell the truth about it.
+        check: run the result. Turn it off only for a model too large to run here.
+        device: where to run it.
+
+    Examples:
+        >>> extend("EleutherAI/pythia-70m", "pythia-8k", length=8192).method  # doctest: +SKIP
+        'yarn'
+    """
+    if (length is None) == (image_size is None):
+        raise ValueError("give either --length, in tokens, or --image-size, in pixels")
+    size = _checks.integer("--length" if image_size is None else "--image-size", length or image_size or 0, 1, 2**31)
+    _check_output(output := Path(output).expanduser())
+    if check:
+        _extras.require("transformers")
+        device = check_device(device)
+    source = Checkpoint(model, report)
+    if source.folder is not None and source.folder.resolve() in output.resolve().parents:
+        raise ValueError(f"{output} is inside the source, which must stay as it is; choose a folder outside it")
+    found = with_weights(describe_checkpoint(source), source)
+    if bool(found.text_parts) != (image_size is None):
+        wanted = "text, so give --length" if found.text_parts else "images, so give --image-size"
+        raise ValueError(f"{source.name} takes {wanted}")
+    method = methods.check_method(found, methods.methods_for(found)[0] if method is None else method)
+    methods.check_trained_length(found, trained_length)
+
+    if image_size is None:
+        before = found.text_parts[0].length
+        _check_length(found, size, method, replace_scaling, trained_length)
+        change = methods.lengthen(found, source.config, method, size, trained_length)
+        documents = limits.with_length(source, before, size)
+    else:
+        before = (found.parts[""].image_size or (None,))[0]
+        change = methods.enlarge(found, source.config, size)
+        documents = limits.with_image_size(source, size)
+    notes = [*found.warnings, *change.notes, *_notes(found, source, method)]
+    # The code that auto_map names is not copied.
+    documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
+
+    source.fetch()
+    with _new_folder(output) as partial:
+        changed = _write(source, partial, documents, change, report)
+        ran = proof.run(partial, size, torch.device(device), report) if check else None
+    encodings = {
+        name: python_for(p.encoding) for name, p in describe(change.config).parts.items() if name in found.parts
+    }
+    left_out = sorted(set(source.files) - set(source.standard_files()))
+    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes)
+
+
+def _check_output(output: Path) -> None:
+    if os.path.lexists(output):
+        raise FileExistsError(f"{output} already exists, and extend never changes what is there; name a new folder")
+    _files.check_writable(output)
+
+
+def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:
+    part, rule = model.text_parts[0], methods.existing_rule(model)
+    scales = method in methods.SCALINGS
+    least = (trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
+    if least is not None and length <= least:
+        raise ValueError(f"the model already takes {least:,} tokens; give a --length above that")
+    if rule and scales and not replace_scaling:
+        raise ValueError(
+            f"the model already scales its positions by {rule}, and was probably trained so; pass --replace-scaling "
+            f"to put {method} in its place, or --method extrapolate to keep it"
+        )
+
+
+def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
+    if method in _CAUTIONS and model.text_parts:
+        yield _CAUTIONS[method]
+    if 0 < len(model.text_parts) < len(model.parts):
+        yield "only the decoder is longer: the encoder takes as much audio as before"
+    if source.config.get("auto_map"):
+        yield "auto_map is dropped from the config, since the code that it names is not copied"
+    if source.cached_only:
+        yield "the hub was out of reach, so only the files in its cache were copied"
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder beside `path`. It becomes `path` if the block succeeds, and is removed if not."""
+    partial = path.with_name(f".posenc-{secrets.token_hex(6)}.partial")
+    partial.mkdir()
+    try:
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        _check_output(path)  # the work may have taken long
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write(source: Checkpoint, folder: Path, documents: limits.Files, change: Change, report: Report) -> list[str]:
+    """Return the names of the files that are not plain copies."""
+    tensors, growth = _replacements(source, change)
+    rewritten = {source.tensors[name] for name in tensors}
+    files = source.standard_files()
+    if INDEX in files and isinstance(totals := (index := source.read_json(INDEX)).get("metadata"), dict):
+        totals |= {key: totals[key] + extra for key, extra in growth.items() if isinstance(totals.get(key), int)}
+        documents = documents | {INDEX: index}
+    documents = {file: content for file, content in documents.items() if content != source.read_json(file)}
+
+    for done, file in enumerate(files):
+        report("writing", done, len(files))
+        (target := folder / file).parent.mkdir(exist_ok=True)
+        if file in documents:
+            target.write_text(json.dumps(documents[file], indent=2) + "\n", encoding="utf-8")
+        elif file in rewritten:
+            _write_weights(source, file, target, tensors)
+        else:
+            shutil.copyfile(source.path(file), target)
+    report("writing", len(files), len(files))
+    return sorted({*documents, *rewritten})
+
+
+def _replacements(source: Checkpoint, change: Change) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The new tensors in their stored shapes, and what they add to the totals of an index of shards."""
+    tensors, growth = {}, {"total_size": 0, "total_parameters": 0}
+    for name, table in change.tables.items():
+        new: dict[str, Any] = {name: table}
+        # Older checkpoints store 0, 1, 2, … beside the table, and older loaders insist that the two agree.
+        if (ids := name.replace("position_embeddings.weight", "position_ids")) != name and ids in source.tensors:
+            new[ids] = torch.arange(len(table))
+        for key, values in new.items():
+            old = source.tensor(key)
+            tensors[key] = values.reshape((1,) * (old.ndim - values.ndim) + values.shape).to(old.dtype).contiguous()
+            growth["total_size"] += tensors[key].nbytes - old.nbytes
+            growth["total_parameters"] += values.numel() - old.numel() if key == name else 0
+    return tensors, growth
+
+
+def _write_weights(source: Checkpoint, file: str, target: Path, tensors: dict[str, Tensor]) -> None:
+    with source.open(file) as weights:
+        names, metadata = weights.keys(), weights.metadata()
+        content = {name: tensors[name] if name in tensors else weights.get_tensor(name) for name in names}
+    target.touch()
+    usual = target.stat().st_mode
+    try:
+        save_file(content, target, metadata)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file}: {error}") from None
+    target.chmod(usual)  # safetensors leaves a file that only its owner can read
