@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 MAX_WIDTH = 2**16
 MAX_ELEMENTS = 2**36
@@ -25,7 +26,7 @@ def integer(name: str, value: Any, low: int = -MAX_POSITION, high: int = MAX_POS
             raise TypeError(f"{name} must be an integer, but got {describe(value)}")
         value = operator.index(value)
     # An upper bound on a symbolic size would become a constraint on the exported program.
-    if value < low or (not torch.compiler.is_compiling() and value > high):
+    if value < low or (not is_compiling() and value > high):
         limit = f"at least {low:,}" if value < low else f"at most {high:,}"
         raise ValueError(f"{name} must be {limit}, but got {value:,}")
     return value  # type: ignore[no-any-return]
@@ -81,10 +82,11 @@ def tensor(name: str, value: Any) -> Tensor:
 
 
 def floats(name: str, value: Any) -> Tensor:
-    if tensor(name, value).dtype not in FLOATS:
-        hint = "; if these are token ids, pass them through an nn.Embedding first" if value.dtype in INTEGERS else ""
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but has dtype {value.dtype}{hint}")
-    return value  # type: ignore[no-any-return]
+    if isinstance(value, Tensor) and value.dtype in FLOATS:
+        return value
+    dtype = tensor(name, value).dtype
+    hint = "; if these are token ids, pass them through an nn.Embedding first" if dtype in INTEGERS else ""
+    raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but has dtype {dtype}{hint}")
 
 
 def integers(name: str, value: Any) -> Tensor:
@@ -96,7 +98,7 @@ def integers(name: str, value: Any) -> Tensor:
 
 
 def elements(what: str, *shape: int) -> None:
-    if not torch.compiler.is_compiling() and math.prod(shape) > MAX_ELEMENTS:
+    if not is_compiling() and math.prod(shape) > MAX_ELEMENTS:
         size = " x ".join(f"{n:,}" for n in shape)
         raise ValueError(f"{what} of {size} is over the limit of 2^36 = {MAX_ELEMENTS:,} elements; work in pieces")
 

@@ -43,14 +43,14 @@ class Tables(NamedTuple):
 Source = Angles | Tables
 
 
-def to_turns(frequencies: Sequence[Sequence[Decimal | float]]) -> Constant:
+def to_turns(frequencies: Sequence[Sequence[Decimal]]) -> Constant:
     """Convert an axes × pairs matrix of radians per position."""
     with precisely():
-        largest = max((abs(Decimal(value)) for row in frequencies for value in row), default=0)
+        largest = max((max(map(abs, row), default=0) for row in frequencies), default=0)
         if not largest <= MAX_FREQUENCY:
             raise ValueError(f"a frequency of {largest:.3g} radians per position is over the limit of 2^30")
         scale = 2**64 / TAU
-        whole = [[int((Decimal(value) * scale).to_integral_value()) for value in row] for row in frequencies]
+        whole = [[round(value * scale) for value in row] for row in frequencies]
     fine = [[(n + 2**63) % 2**64 - 2**63 for n in row] for row in whole]
     return Constant([[fine, [[n >> 31 for n in row] for row in whole]]], torch.int64)
 

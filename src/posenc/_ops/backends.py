@@ -105,9 +105,8 @@ def backends() -> list[BackendStatus]:
 
 def choose(xs: Sequence[Tensor], source: Source) -> Engine | None:
     """The engine for a call, or None where the expressions in `reference` must serve."""
-    first, second = source[0], source[1]
-    assert isinstance(first, Tensor)
-    obstacle = tracer(*xs, first, second)
+    first, second = source[0], source[1]  # turns and positions, or cos and sin
+    obstacle = tracer(*xs) if second is None else tracer(*xs, first, second)
     if (
         not obstacle
         and second is not None

@@ -11,7 +11,7 @@ from torch import Tensor
 from posenc._ops import reference
 from posenc._ops.angles import Angles, Source, Tables, radians, working_dtype
 
-BLOCK_ELEMENTS = 2**19
+BLOCK_ELEMENTS = 2**20
 
 
 def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> None:
@@ -26,7 +26,7 @@ def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axi
             and _is_complex_like(target)
             and block.gain == 1
         ):
-            angle = radians(block, count, dtype)[0]
+            angle = radians(block, count, dtype)
             torch.complex(angle.sin(), angle.cos_(), out=_as_complex(target))  # twice as fast as stack
             continue
         waves = reference.align(reference.sinusoid(block, count, dim, layout, dtype), out.ndim, seq_axis)

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def tracer(*tensors: Tensor | None) -> str | None:
+def tracer(*tensors: Tensor) -> str | None:
     """What needs to see every operation on these tensors, if anything does. A kernel would be invisible to it."""
     if is_compiling():
         return "torch.compile or torch.export"
@@ -17,9 +17,7 @@ def tracer(*tensors: Tensor | None) -> str | None:
     if _C._len_torch_dispatch_stack() or _C._is_tracing():
         return "a dispatch mode or torch.jit.trace"
     for x in tensors:
-        if x is not None and (
-            type(x) not in _PLAIN_TYPES or not _C._has_storage(x) or x.is_neg() or x._is_zerotensor()
-        ):
+        if type(x) not in _PLAIN_TYPES or not _C._has_storage(x) or x.is_neg() or x._is_zerotensor():
             return "a tensor subclass, or a tensor whose values are not plainly in memory"
     return None
 

@@ -59,7 +59,7 @@ def locate(
         if axes is not None:
             check_coordinates(positions, axes)
         positions = per_token("positions", positions, x, seq_axis, axes is not None)
-    if not isinstance(offset, Tensor):
+    if type(offset) is int or not isinstance(offset, Tensor):  # the first test is the quicker
         return positions, _checks.integer("offset", offset)
     if offset.ndim or offset.dtype not in _checks.INTEGERS or (positions is not None and positions.is_floating_point()):
         raise TypeError(

@@ -47,7 +47,10 @@ class Frequencies:
             raise ValueError(f"frequencies must be an axes x pairs matrix, but not every row has {self.pairs} numbers")
         self.gain = _checks.number("gain", gain, above=0)
         self.turns = to_turns(
-            [[f if isinstance(f, Decimal) else _checks.number("each frequency", f) for f in row] for row in rows]
+            [
+                [f if isinstance(f, Decimal) else Decimal(_checks.number("each frequency", f)) for f in row]
+                for row in rows
+            ]
         )
 
     @staticmethod

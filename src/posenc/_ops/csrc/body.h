@@ -3,24 +3,25 @@
 #include "vector.h"
 #include "waves.h"
 
-#define TILE_BYTES 8192
+#define TILE_BYTES 32768
 
 enum kernel { WRITE, ADD, ROTATE_INTERLEAVED, ROTATE_HALF };
 
-INLINE vec multiply_pairs(vec x, vec wave) {
-    return x * SHUFFLE(wave, wave, ODDS_TWICE) +
-           SHUFFLE(x, x, SWAP_PAIRS) * (SHUFFLE(wave, wave, EVENS_TWICE) * NEGATE_EVENS);
+INLINE vec apply_one(enum kernel kernel, enum dtype dtype, const char *in, const real *wave, int64_t pairs,
+                     real input_scale, struct span span) {
+    const vec w = read_reals(wave + span.first);
+    if (kernel == WRITE) return w;
+    const vec x = load(dtype, in, span);
+    if (kernel == ADD) return w + x * input_scale;
+    return fused(x, w, SHUFFLE(x, x, SWAP_PAIRS) * read_reals(wave + 2 * pairs + span.first));
 }
 
 /* Up to two vectors of adjacent channels. */
 INLINE void apply_adjacent(enum kernel kernel, enum dtype dtype, const char *in, char *out, const real *wave,
-                           real input_scale, int64_t first, int64_t count) {
+                           int64_t pairs, real input_scale, int64_t first, int64_t count) {
     struct span low = {first, MIN(count, LANES)}, high = {first + low.count, count - low.count};
-    vec a = read_reals(wave + low.first), b = read_reals(wave + high.first);
-    if (kernel == ADD) a += load(dtype, in, low) * input_scale, b += load(dtype, in, high) * input_scale;
-    if (kernel == ROTATE_INTERLEAVED)
-        a = multiply_pairs(load(dtype, in, low), a), b = multiply_pairs(load(dtype, in, high), b);
-    store(dtype, out, low, a, high, b);
+    store(dtype, out, low, apply_one(kernel, dtype, in, wave, pairs, input_scale, low), high,
+          apply_one(kernel, dtype, in, wave, pairs, input_scale, high));
 }
 
 /* Up to one vector of pairs whose members are `pairs` channels apart. */
@@ -29,7 +30,7 @@ INLINE void rotate_halves(enum dtype dtype, const char *in, char *out, const rea
     struct span low = {first, count}, high = {pairs + first, count};
     vec u = load(dtype, in, low), v = load(dtype, in, high);
     vec sine = read_reals(wave + low.first), cosine = read_reals(wave + high.first);
-    store(dtype, out, low, u * cosine - v * sine, high, u * sine + v * cosine);
+    store(dtype, out, low, fused(-v, sine, u * cosine), high, fused(u, sine, v * cosine));
 }
 
 /* The waves of `count` positions of one row, `pitch` values apart, and the slices that are to take them. */
@@ -38,42 +39,49 @@ struct tile {
     int64_t pitch, row, first, count, part, parts;
 };
 
-INLINE void apply_tile(enum kernel kernel, enum dtype dtype, const struct job *job, const struct operand *x,
-                       const struct tile tile) {
+/* `ragged` rows end on part of a vector, or on channels that a rotation passes through. */
+INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const struct job *job,
+                       const struct operand *x, const struct tile tile) {
     const int64_t pairs = job->pairs, width = job->width, changed = kernel <= ADD ? width : 2 * pairs;
     const int64_t changed_bytes = changed * size_of(dtype), kept_bytes = (width - changed) * size_of(dtype);
     const real input_scale = (real)job->input_scale;
     const struct axis inner = x->inner, position = x->position;
     const int64_t slices = x->outer_size * inner.size, end = slices * (tile.part + 1) / tile.parts;
+    /* The innermost loop runs along the tile, or across the slices if the tile is one position. */
+    const bool across = tile.count == 1;
+    const struct axis step = across ? inner : position;
+    const int64_t wave_step = across ? 0 : tile.pitch;
 
     for (int64_t slice = slices * tile.part / tile.parts; slice < end;) {
         int64_t outer = slice / inner.size, index = slice % inner.size;
-        int64_t from = tile.row * x->row.in + tile.first * position.in;
-        int64_t to = tile.row * x->row.out + tile.first * position.out;
+        int64_t from = tile.row * x->row.in + tile.first * position.in + index * inner.in;
+        int64_t to = tile.row * x->row.out + tile.first * position.out + index * inner.out;
         for (int d = x->outer_dims - 1; d >= 0; outer /= x->outer[d--].size)
             from += outer % x->outer[d].size * x->outer[d].in, to += outer % x->outer[d].size * x->outer[d].out;
+        int64_t rows = across ? MIN(inner.size - index, end - slice) : tile.count;
+        slice += across ? rows : 1;
 
-        for (; index < inner.size && slice < end; index++, slice++)
-            for (int64_t t = 0; t < tile.count; t++) {
-                const char *in = kernel == WRITE ? NULL : x->in + from + index * inner.in + t * position.in;
-                char *out = x->out + to + index * inner.out + t * position.out;
-                const real *wave = tile.values + t * tile.pitch;
+        const char *in = kernel == WRITE ? x->out : x->in + from;
+        char *out = x->out + to;
+        for (const real *wave = tile.values; rows--; in += step.in, out += step.out, wave += wave_step) {
 #define HALVES(k, count) rotate_halves(dtype, in, out, wave, pairs, k, count)
-#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, input_scale, k, count)
-                if (kernel == ROTATE_HALF) IN_STRIDES(pairs, LANES, HALVES);
-                else IN_STRIDES(changed, 2 * LANES, ADJACENT);
-                if (kernel > ADD && kept_bytes && in != out)
-                    memmove(out + changed_bytes, in + changed_bytes, kept_bytes);
-            }
+#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, pairs, input_scale, k, count)
+            if (kernel == ROTATE_HALF) IN_STRIDES(pairs, LANES, ragged, HALVES);
+            else IN_STRIDES(changed, 2 * LANES, ragged, ADJACENT);
+            if (ragged && kept_bytes && in != out) memmove(out + changed_bytes, in + changed_bytes, kept_bytes);
+        }
     }
 }
 
 /* These two pass constants on, so that the compiler makes one loop for each kernel and dtype. */
 INLINE void choose_kernel(enum dtype dtype, const struct job *job, const struct operand *x, struct tile tile) {
-    if (!x->in) apply_tile(WRITE, dtype, job, x, tile);
-    else if (!job->rotation) apply_tile(ADD, dtype, job, x, tile);
-    else if (job->layout == INTERLEAVED) apply_tile(ROTATE_INTERLEAVED, dtype, job, x, tile);
-    else apply_tile(ROTATE_HALF, dtype, job, x, tile);
+    const bool ragged = job->pairs % LANES || job->width != 2 * job->pairs;
+    if (!x->in) apply_tile(WRITE, dtype, true, job, x, tile);
+    else if (!job->rotation) apply_tile(ADD, dtype, true, job, x, tile);
+    else if (job->layout == DOUBLED && ragged) apply_tile(ROTATE_INTERLEAVED, dtype, true, job, x, tile);
+    else if (job->layout == DOUBLED) apply_tile(ROTATE_INTERLEAVED, dtype, false, job, x, tile);
+    else if (ragged) apply_tile(ROTATE_HALF, dtype, true, job, x, tile);
+    else apply_tile(ROTATE_HALF, dtype, false, job, x, tile);
 }
 
 static __attribute__((noinline)) void choose_dtype(const struct job *job, const struct operand *x, struct tile tile) {
@@ -91,10 +99,17 @@ static int64_t tile_length(const struct job *job, int64_t pitch) {
     return MIN(job->length, MAX(1, TILE_BYTES / (pitch * (int64_t)sizeof(real))));
 }
 
+static struct sink sink_at(const struct job *job, int64_t row, int64_t position) {
+    const struct operand *x = job->operands;
+    const char *in = x->in ? x->in + row * x->row.in + position * x->position.in : NULL;
+    char *out = x->out + row * x->row.out + position * x->position.out;
+    return (struct sink){(real *)out, (const real *)in, (real)job->input_scale};
+}
+
 bool WORK(const struct job *job, int thread, int threads) {
     struct waves waves = {.padded = (job->pairs + LANES - 1) / LANES * LANES};
     /* The sinusoid of an odd width may end on a zero channel that no pair fills. */
-    const int64_t pitch = 2 * waves.padded + (!job->rotation && job->width > 2 * waves.padded ? LANES : 0);
+    const int64_t pitch = (job->layout == DOUBLED ? 4 : 2) * waves.padded + (!job->rotation && job->width > 2 * waves.padded ? LANES : 0);
     const int64_t span = tile_length(job, pitch), tile_size = span * pitch + 2 * LANES; /* a last vector overhangs */
 
     const size_t phase_bytes = waves.padded * sizeof(uint64_t), line = 64;
@@ -107,7 +122,10 @@ bool WORK(const struct job *job, int thread, int threads) {
 
     /* Threads share out the tiles; where those are few, as in decoding, they share out the slices of each. */
     const int64_t per_row = (job->length + span - 1) / span, tiles = job->rows * per_row;
-    const bool by_slice = tiles < 4 * threads && job->operands->outer_size * job->operands->inner.size >= threads;
+    const int64_t slices = job->operands->outer_size * job->operands->inner.size;
+    const bool by_slice = tiles < 4 * threads && slices >= threads;
+    /* A sinusoid that only one slice takes, and that needs no rounding or cutting, skips the tile. */
+    const bool direct = !job->rotation && slices == 1 && job->dtype == REAL && job->width == 2 * job->pairs;
     tile.part = by_slice ? thread : 0, tile.parts = by_slice ? threads : 1;
     const int64_t begin = by_slice ? 0 : tiles * thread / threads, end = by_slice ? tiles : tiles * (thread + 1) / threads;
 
@@ -115,8 +133,11 @@ bool WORK(const struct job *job, int thread, int threads) {
         tile.row = i / per_row, tile.first = i % per_row * span, tile.count = MIN(span, job->length - tile.first);
         const int64_t token = (job->positions_per_row ? tile.row * job->length : 0) + tile.first;
         enter_row(job, &waves, tile.row);
-        for (int64_t t = 0; t < tile.count; t++) fill_row(job, &waves, token + t, tile.values + t * pitch);
-        for (int n = 0; n < job->count; n++) choose_dtype(job, job->operands + n, tile);
+        for (int64_t t = 0; t < tile.count; t++) {
+            struct sink sink = {.out = tile.values + t * pitch};
+            fill_row(job, &waves, token + t, direct ? sink_at(job, tile.row, tile.first + t) : sink);
+        }
+        for (int n = 0; n < job->count && !direct; n++) choose_dtype(job, job->operands + n, tile);
     }
     free(memory);
     return true;

@@ -9,9 +9,10 @@
 
 #define MAX_DIMS 64
 
-/* cpu.py holds the same numbering. */
+/* cpu.py holds the same numbering. DOUBLED is a (cos, cos) for each pair and then a (-sin, sin) for each, which is
+ * what the rotation of adjacent channels multiplies by. */
 enum dtype { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
-enum layout { INTERLEAVED, SIN_COS, COS_SIN };
+enum layout { INTERLEAVED, SIN_COS, COS_SIN, DOUBLED };
 
 /* One axis of an input and its output. Strides are in bytes. */
 struct axis {

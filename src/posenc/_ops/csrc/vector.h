@@ -11,8 +11,10 @@ typedef int32_t i32 VECTOR_OF(int32_t);
 typedef uint64_t u64 VECTOR_OF(uint64_t);
 #ifdef DOUBLE
 typedef u64 bits;
+#define REAL FLOAT64
 #else
 typedef u32 bits;
+#define REAL FLOAT32
 #endif
 
 #ifdef __clang__
@@ -24,17 +26,11 @@ typedef u32 bits;
 #if LANES == 8
 #define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
 #define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
-#define EVENS_TWICE 0, 0, 2, 2, 4, 4, 6, 6
-#define ODDS_TWICE 1, 1, 3, 3, 5, 5, 7, 7
 #define SWAP_PAIRS 1, 0, 3, 2, 5, 4, 7, 6
-#define NEGATE_EVENS ((vec){-1, 1, -1, 1, -1, 1, -1, 1})
 #else
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
-#define EVENS_TWICE 0, 0, 2, 2
-#define ODDS_TWICE 1, 1, 3, 3
 #define SWAP_PAIRS 1, 0, 3, 2
-#define NEGATE_EVENS ((vec){-1, 1, -1, 1})
 #endif
 
 INLINE int size_of(enum dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
@@ -43,17 +39,24 @@ INLINE vec splat(real value) { return value - (vec){0}; }
 
 INLINE bits choose(bits condition, bits yes, bits no) { return (condition & yes) | (~condition & no); }
 
-INLINE vec read_reals(const void *from) {
-    vec v;
-    memcpy(&v, from, sizeof v);
-    return v;
-}
+/* Not memcpy, which GCC would split into 16-byte moves. */
+typedef vec unaligned __attribute__((aligned(1), may_alias));
+INLINE vec read_reals(const void *from) { return *(const unaligned *)from; }
+INLINE void write_reals(void *to, vec v) { *(unaligned *)to = v; }
 
-INLINE void write_reals(void *to, vec v) { memcpy(to, &v, sizeof v); }
+/* a * b + c. Saying which product is fused keeps the bits the same in every copy of a loop. */
+INLINE vec fused(vec a, vec b, vec c) {
+#ifdef AVX2
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
 
 INLINE vec clamp_to_unit(vec v) {
 #ifdef AVX2
-    return _mm256_min_ps(_mm256_max_ps(v, splat(-1)), splat(1));
+    /* As integers, to leave the multipliers free: a signed minimum caps positive floats, an unsigned one negative. */
+    return (vec)_mm256_min_epu32(_mm256_min_epi32((__m256i)v, (__m256i)splat(1)), (__m256i)splat(-1));
 #else
     v = (vec)choose((bits)(v > 1), (bits)splat(1), (bits)v);
     return (vec)choose((bits)(v < -1), (bits)splat(-1), (bits)v);

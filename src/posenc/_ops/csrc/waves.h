@@ -102,38 +102,55 @@ static const real *locate(const struct job *job, struct waves *waves, int64_t to
     return step_angles(job, waves, 0);
 }
 
-/* Write `count` pairs, from pair k on, into a row of 2 * pairs values. */
-INLINE void lay_out(enum layout layout, real *row, int64_t pairs, int64_t k, int64_t count, vec sine, vec cosine) {
-    if (layout == INTERLEAVED) {
-        vec both[2] = {SHUFFLE(sine, cosine, ZIP_LOW), SHUFFLE(sine, cosine, ZIP_HIGH)};
-        if (count == LANES) write_reals(row + 2 * k, both[0]), write_reals(row + 2 * k + LANES, both[1]);
-        else memcpy(row + 2 * k, both, 2 * count * sizeof(real));
-    } else {
-        memcpy(row + k + (layout == SIN_COS ? 0 : pairs), &sine, count * sizeof(real));
-        memcpy(row + k + (layout == SIN_COS ? pairs : 0), &cosine, count * sizeof(real));
+/* Where a row of waves goes. If `in` is not NULL, that row is scaled and added on the way. */
+struct sink {
+    real *out;
+    const real *in;
+    real input_scale;
+};
+
+INLINE void emit(struct sink sink, struct span span_a, vec a, struct span span_b, vec b) {
+    if (sink.in) {
+        a += load(REAL, (const char *)sink.in, span_a) * sink.input_scale;
+        b += load(REAL, (const char *)sink.in, span_b) * sink.input_scale;
     }
+    store(REAL, (char *)sink.out, span_a, a, span_b, b);
+}
+
+INLINE void emit_zipped(struct sink sink, int64_t first, int64_t count, vec evens, vec odds) {
+    struct span low = {first, MIN(2 * count, LANES)}, high = {first + low.count, 2 * count - low.count};
+    emit(sink, low, SHUFFLE(evens, odds, ZIP_LOW), high, SHUFFLE(evens, odds, ZIP_HIGH));
+}
+
+/* Write `count` pairs, from pair k on. */
+INLINE void lay_out(enum layout layout, struct sink sink, int64_t pairs, int64_t k, int64_t count, vec s, vec c) {
+    const struct span first = {k, count}, second = {pairs + k, count};
+    if (layout == INTERLEAVED) emit_zipped(sink, 2 * k, count, s, c);
+    else if (layout == SIN_COS) emit(sink, first, s, second, c);
+    else if (layout == COS_SIN) emit(sink, first, c, second, s);
+    else emit_zipped(sink, 2 * k, count, c, c), emit_zipped(sink, 2 * (pairs + k), count, -s, s);
 }
 
 /* Run `step(k, count)` over `total` items, so that every call but the last has the constant count `stride`. */
-#define IN_STRIDES(total, stride, step)                                                                                \
+#define IN_STRIDES(total, stride, has_tail, step)                                                                      \
     do {                                                                                                               \
         int64_t k_ = 0;                                                                                                \
-        for (; k_ + (stride) <= (total); k_ += (stride)) step(k_, (stride));                                           \
-        if (k_ < (total)) step(k_, (total) - k_);                                                                      \
+        _Pragma("GCC unroll 2") for (; k_ <= (total) - (stride); k_ += (stride)) step(k_, (stride));                   \
+        if ((has_tail) && k_ < (total)) step(k_, (total) - k_);                                                        \
     } while (0)
 
 INLINE void add_angles(enum layout layout, bool has_gain, const struct job *job, const struct waves *waves,
-                       const real *step, real *row) {
+                       const real *step, struct sink sink) {
     const int64_t pairs = job->pairs, padded = waves->padded;
     const real *anchor = waves->anchor, sin_gain = (real)job->sin_gain, cos_gain = (real)job->cos_gain;
 #define STEP(k, count)                                                                                                 \
     do {                                                                                                               \
         vec s0 = read_reals(anchor + k), c0 = read_reals(anchor + padded + k);                                         \
         vec s1 = read_reals(step + k), c1 = read_reals(step + padded + k);                                             \
-        vec s = clamp_to_unit(s0 * c1 + c0 * s1), c = clamp_to_unit(c0 * c1 - s0 * s1);                                \
-        lay_out(layout, row, pairs, k, count, has_gain ? s * sin_gain : s, has_gain ? c * cos_gain : c);               \
+        vec s = clamp_to_unit(fused(s0, c1, c0 * s1)), c = clamp_to_unit(fused(-s0, s1, c0 * c1));                     \
+        lay_out(layout, sink, pairs, k, count, has_gain ? s * sin_gain : s, has_gain ? c * cos_gain : c);              \
     } while (0)
-    IN_STRIDES(pairs, LANES, STEP);
+    IN_STRIDES(pairs, LANES, true, STEP);
 #undef STEP
 }
 
@@ -141,25 +158,28 @@ static void read_tables(const struct job *job, int64_t token, real *row) {
     const int64_t pairs = job->pairs;
     const char *sines = (const char *)((const real *)job->sin + token * pairs);
     const char *cosines = (const char *)((const real *)job->cos + token * pairs);
-    const enum dtype dtype = sizeof(real) == 8 ? FLOAT64 : FLOAT32;
+    const struct sink sink = {.out = row};
 #define PLAIN_NAN(v) (vec) choose((bits)(v == v), (bits)v, (bits)splat(NAN))
 #define STEP(k, count)                                                                                                 \
     do {                                                                                                               \
-        vec s = load(dtype, sines, (struct span){k, count}), c = load(dtype, cosines, (struct span){k, count});        \
-        lay_out(job->layout, row, pairs, k, count, PLAIN_NAN(s) * (real)job->sin_gain, PLAIN_NAN(c));                  \
+        vec s = load(REAL, sines, (struct span){k, count}), c = load(REAL, cosines, (struct span){k, count});          \
+        lay_out(job->layout, sink, pairs, k, count, PLAIN_NAN(s) * (real)job->sin_gain, PLAIN_NAN(c));                 \
     } while (0)
-    IN_STRIDES(pairs, LANES, STEP);
+    IN_STRIDES(pairs, LANES, true, STEP);
 #undef STEP
 }
 
-static void fill_row(const struct job *job, struct waves *waves, int64_t token, real *row) {
-    if (job->cos) return read_tables(job, token, row);
+static void fill_row(const struct job *job, struct waves *waves, int64_t token, struct sink sink) {
+    if (job->cos) return read_tables(job, token, sink.out);
     const real *step = locate(job, waves, token);
+    const bool has_gain = job->sin_gain != 1 || job->cos_gain != 1;
+    /* The branches that look alike let the compiler make a loop for each common case. */
     if (!step)
-        for (int64_t c = 0; c < 2 * job->pairs; c++) row[c] = NAN;
-    else if (job->sin_gain != 1 || job->cos_gain != 1) add_angles(job->layout, true, job, waves, step, row);
-    else if (job->layout == INTERLEAVED) add_angles(INTERLEAVED, false, job, waves, step, row);
-    else add_angles(job->layout, false, job, waves, step, row);
+        for (int64_t c = 0; c < (job->layout == DOUBLED ? 4 : 2) * job->pairs; c++) sink.out[c] = NAN;
+    else if (job->layout == INTERLEAVED && !has_gain && sink.in) add_angles(INTERLEAVED, false, job, waves, step, sink);
+    else if (job->layout == INTERLEAVED && !has_gain) add_angles(INTERLEAVED, false, job, waves, step, sink);
+    else if (job->layout == SIN_COS && !has_gain) add_angles(SIN_COS, false, job, waves, step, sink);
+    else add_angles(job->layout, true, job, waves, step, sink);
 }
 
 /* Rows may have frequencies of their own, and then nothing remembered from the last row holds. */
