@@ -1,0 +1,86 @@
+"""Causal attention with a relative bias: 8 heads of width 64, float32."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import posenc
+from benchmarks.timing import Work, duration, footprint, print_races, print_table
+
+HEADS = 8
+
+
+def inputs(queries: int, keys: int) -> list[Tensor]:
+    return [torch.randn(1, HEADS, length, 64) for length in (queries, keys, keys)]
+
+
+def scheme(name: str) -> posenc.Encoding:
+    return posenc.build(name, dim=HEADS * 64, num_heads=HEADS, causal=True)
+
+
+def dense(name: str, q: Tensor, k: Tensor, v: Tensor) -> Work:
+    """The bias from x-transformers, which keeps ALiBi's between calls, then its causal mask and SDPA."""
+    from x_transformers.x_transformers import AlibiPositionalBias, RelativePositionBias
+
+    module = AlibiPositionalBias(HEADS) if name == "alibi" else RelativePositionBias(1.0, causal=True, heads=HEADS)
+    queries, keys = q.shape[2], k.shape[2]
+
+    def work() -> Tensor:
+        bias = module(queries, keys)[None]
+        if queries > 1:
+            bias = bias.masked_fill(torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1), -math.inf)
+        return scaled_dot_product_attention(q, k, v, bias)
+
+    return work
+
+
+def flex(name: str, q: Tensor, k: Tensor, v: Tensor) -> Work:
+    length, slopes = q.shape[2], posenc.ALiBi(HEADS).slopes
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, device="cpu")
+    by_hand = lambda score, b, h, i, j: score + slopes[h] * (j - i)  # noqa: E731
+    score_mod = by_hand if name == "alibi" else scheme(name).score_mod(length, length)
+    return partial(torch.compile(flex_attention, dynamic=False), q, k, v, score_mod, blocks)
+
+
+def forwards() -> Iterator[tuple[str, dict[str, Work]]]:
+    for name in ("alibi", "t5"):
+        for queries, keys in ((4096, 4096), (64, 64), (1, 64), (1, 4096)):
+            q, k, v = inputs(queries, keys)
+            contenders = {
+                "posenc": partial(scheme(name).attend, q, k, v, causal=True),
+                "plain SDPA": partial(scaled_dot_product_attention, q, k, v, is_causal=queries > 1),
+                "dense bias": dense(name, q, k, v),
+            }
+            if queries == 4096:
+                contenders["compiled FlexAttention"] = flex(name, q, k, v)
+            yield f"{name}, {keys:,} {'tokens' if queries > 1 else 'keys, one decode step'}", contenders
+
+
+def long_call(name: str, length: int, backward: bool) -> Work:
+    pe = scheme(name)
+
+    def work(*qkv: Tensor) -> None:
+        with torch.set_grad_enabled(backward):
+            out = pe.attend(*(x.requires_grad_(backward) for x in qkv), causal=True)
+        if backward:
+            out.sum().backward()
+
+    work(*inputs(1024, 1024))  # loads the code that the real call needs
+    return partial(work, *inputs(length, length))
+
+
+def main() -> None:
+    with torch.no_grad():
+        print_races("Forward", forwards())
+    rows = []
+    for name in ("none", "alibi", "t5"):
+        for length, backward in ((16384, False), (8192, True), (16384, True)):
+            seconds, megabytes = footprint(long_call, name, length, backward)
+            label = f"{name}, {length:,} tokens, forward{' and backward' * backward}"
+            rows.append([label, duration(seconds), f"{megabytes:.0f} MB"])
+    print_table(["Long attention", "time", "memory beyond the inputs"], rows)

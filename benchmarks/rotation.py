@@ -1,0 +1,144 @@
+"""Rotating q (1, 32, L, 128) and k (1, 8, L, 128). posenc computes its angles in the call; the peers' tables are ready."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import onnxruntime
+import torch
+from onnx import TensorProto, helper
+from rotary_embedding_torch import apply_rotary_emb
+from torch import Tensor
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import posenc
+from benchmarks.timing import Work, print_races
+
+Races = Iterator[tuple[str, dict[str, Work]]]
+
+
+def inputs(length: int, dtype: torch.dtype = torch.float32, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    q, k = (torch.randn(1, length, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+    return (q, k) if transposed else (q.contiguous(), k.contiguous())
+
+
+def copy(q: Tensor, k: Tensor) -> Work:
+    return lambda: (q.clone(), k.clone())
+
+
+def tables(length: int) -> tuple[Tensor, Tensor]:
+    return posenc.Rotary(128).cos_sin(torch.arange(length))
+
+
+def transformers(q: Tensor, k: Tensor, function: Callable[..., object] = apply_rotary_pos_emb) -> Work:
+    return partial(function, q, k, *(table.repeat(1, 2)[None].to(q.dtype) for table in tables(q.shape[2])))
+
+
+def complex_multiply(q: Tensor, k: Tensor) -> Work:
+    turn = torch.complex(*tables(q.shape[2]))
+    return lambda: [
+        torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turn).flatten(-2) for x in (q, k)
+    ]
+
+
+def rotary_embedding_torch(q: Tensor, k: Tensor) -> Work:
+    cos, sin = tables(q.shape[2])
+    angles = torch.atan2(sin, cos).repeat_interleave(2, -1)
+    return lambda: [apply_rotary_emb(angles, x) for x in (q, k)]
+
+
+def onnx_runtime(q: Tensor, k: Tensor) -> Work:
+    cos, sin = tables(q.shape[2])
+    feed = {"q": q.numpy(), "k": k.numpy(), "cos": cos[None].numpy(), "sin": sin[None].numpy()}
+    graph = helper.make_graph(
+        [helper.make_node("RotaryEmbedding", [name, "cos", "sin"], [name.upper()]) for name in "qk"],
+        "rotate",
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in feed.items()],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "QK"],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads slow the next contender
+    return partial(onnxruntime.InferenceSession(model.SerializeToString(), options).run, None, feed)
+
+
+def against_copy() -> Races:
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for length in (512, 2048):
+            for layout in ("half", "interleaved"):
+                for transposed in (False, True):
+                    q, k = inputs(length, dtype, transposed)
+                    yield (
+                        f"{str(dtype)[6:]}, L = {length}, {layout}{', transposed' * transposed}",
+                        {
+                            "posenc": partial(posenc.Rotary(128, layout=layout).rotate, q, k),
+                            "copy": copy(q, k),
+                        },
+                    )
+    q, k = inputs(512)
+    coordinates = posenc.positions.multimodal([64, (16, 24), 64])
+    yield (
+        "float32, L = 512, three axes (Qwen2-VL)",
+        {
+            "posenc": partial(posenc.MultiAxisRotary.preset("qwen2_vl").rotate, q, k, coordinates),
+            "copy": copy(q, k),
+        },
+    )
+
+
+def against_peers() -> Races:
+    compiled = torch.compile(apply_rotary_pos_emb, dynamic=False)
+    for length in (1, 512, 2048):
+        q, k = inputs(length)
+        yield (
+            f"L = {length}, half",
+            {
+                "posenc": partial(posenc.Rotary(128).rotate, q, k, offset=1000),
+                "transformers": transformers(q, k),
+                "the same, compiled": transformers(q, k, compiled),
+                "ONNX Runtime": onnx_runtime(q, k),
+            },
+        )
+        yield (
+            f"L = {length}, interleaved",
+            {
+                "posenc": partial(posenc.Rotary(128, layout="interleaved").rotate, q, k, offset=1000),
+                "complex multiply": complex_multiply(q, k),
+                "rotary-embedding-torch": rotary_embedding_torch(q, k),
+            },
+        )
+    q, k = (x.requires_grad_() for x in inputs(512))
+
+    def both_ways(forward: Work, gradients: tuple[Tensor, Tensor] = inputs(512)) -> Work:  # noqa: B008
+        return lambda: torch.autograd.grad(forward(), (q, k), gradients)
+
+    yield (
+        "L = 512, half, forward and backward",
+        {
+            "posenc": both_ways(partial(posenc.Rotary(128).rotate, q, k)),
+            "transformers": both_ways(transformers(q, k)),
+        },
+    )
+
+
+def ready_angles() -> Races:
+    xs, (cos, sin) = inputs(512), tables(512)
+    for backend in ("cpu", "reference"):
+        with posenc.use_backend(backend):
+            for layout in ("half", "interleaved"):
+                yield (
+                    f"{backend}, {layout}",
+                    {
+                        "posenc": lambda layout=layout: [
+                            posenc.functional.rotate(x, cos, sin, layout=layout) for x in xs
+                        ],
+                        "transformers": transformers(*xs),
+                        "copy": copy(*xs),
+                    },
+                )
+
+
+def main() -> None:
+    print_races("Rotation", against_copy())
+    print_races("Rotation, float32", against_peers())
+    print_races("`cos_sin` ready, float32, L = 512", ready_angles())
