@@ -34,6 +34,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from posenc import compat, functional, positions, scaling
+    from posenc import lab as lab
     from posenc._ops.backends import backends, set_backend, use_backend
     from posenc.encodings import (
         SCHEMES,

@@ -43,7 +43,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*map(plain, row))
     # A file or a pipe has no width to fold to.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as drawn:
+        console.print(table)
+    print(re.sub(r" +$", "", drawn.get(), flags=re.MULTILINE), end="")
 
 
 def print_json(record: Any) -> None:

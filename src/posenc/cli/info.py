@@ -13,4 +13,4 @@ def info(as_json: Json = False) -> None:
     if as_json:
         return print_json(versions | {"threads": threads, "backends": [status._asdict() for status in found]})
     say(", ".join(f"{name} {version}" for name, version in versions.items()) + f"; {threads} threads")
-    print_table(("backend", "live", ""), [(s.name, "yes" if s.available else "no", s.detail) for s in found])
+    print_table(("backend", "live", "detail"), [(s.name, "yes" if s.available else "no", s.detail) for s in found])
