@@ -17,6 +17,9 @@ from posenc import _checks
 from posenc._ops import angles
 
 VERSION = triton.__version__
+if [int(part) for part in VERSION.split(".")[:2]] < [3, 6]:
+    raise ImportError(f"Triton {VERSION} is older than 3.6, which comes with torch 2.10")
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 MAX_POSITION = tl.constexpr(float(_checks.MAX_POSITION))
 RADIANS_PER_PHASE = tl.constexpr(angles.RADIANS_PER_PHASE)
