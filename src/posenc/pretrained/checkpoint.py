@@ -201,7 +201,7 @@ class Checkpoint:
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             raise ConnectionError(f"the hub answered {status} for {self.name}; check the name, or try later") from None
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
             fix = "unset HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else "check the network"
             raise ConnectionError(f"cannot reach the hub to get {self.name}; {fix}, or name a folder") from None
 

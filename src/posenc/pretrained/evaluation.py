@@ -1,5 +1,6 @@
 """A causal model's loss by position, as it is and under each way of extending it."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -103,6 +104,8 @@ def evaluate(
     starts = sorted({_checks.integer("--start", start, 0) for start in starts}) or [0]
     precision, device = getattr(torch, _checks.choice("dtype", dtype, _DTYPES)), running.check_device(device)
     _extras.require("transformers")
+    pieces = iter([text] if isinstance(text, str) else _text.read_chunks([text]) if isinstance(text, Path) else text)
+    pieces = itertools.chain([next(pieces, "")], pieces)  # a mistyped file is reported before a model is downloaded
     checkpoint = Checkpoint(model, report)
     found = describe_checkpoint(checkpoint)
     original = _original_length(found, checkpoint, trained_length)
@@ -112,7 +115,9 @@ def evaluate(
     if not limits.has_tokenizer(checkpoint):
         raise FileNotFoundError(f"{checkpoint.name} has no tokenizer; save the model's own into the same folder")
     tokenizer = running.load_tokenizer(folder)
-    samples = [ids.to(device) for ids in _samples(text, tokenizer, starts, length + 1)]
+    is_name = isinstance(text, str) and os.path.exists(text[:4096])
+    fix = "to read a file, pass a Path" if is_name else "give more text, or a smaller --length"
+    samples = [ids.to(device) for ids in _samples(pieces, tokenizer, starts, length + 1, fix)]
     # A model that is always given a first token of its own needs it in every window.
     begins = tokenizer("a")["input_ids"][0] != tokenizer("a", add_special_tokens=False)["input_ids"][0]
 
@@ -226,9 +231,8 @@ def _changes(
     return {m: ways.lengthen(model, checkpoint.config, m, length, trained) for m in chosen if length > original}
 
 
-def _samples(text: str | Path | Iterable[str], tokenizer: Any, starts: list[int], count: int) -> Iterator[Tensor]:
+def _samples(pieces: Iterator[str], tokenizer: Any, starts: list[int], count: int, fix: str) -> Iterator[Tensor]:
     """`count` tokens from each start, holding and tokenizing little more of the text than that."""
-    pieces = iter([text] if isinstance(text, str) else _text.read_chunks([text]) if isinstance(text, Path) else text)
     held, offset = "", 0  # `held` begins at character `offset`
     for start in starts:
         size, ended = 4 * (count + _MARGIN), False
@@ -244,8 +248,6 @@ def _samples(text: str | Path | Iterable[str], tokenizer: Any, starts: list[int]
                 break
             size *= 2
         if len(ids) < count:
-            is_name = isinstance(text, str) and os.path.exists(text[:4096])
-            fix = "to read a file, pass a Path" if is_name else "give more text, or a smaller --length"
             where = f" from character {start:,} on" if start else ""
             raise ValueError(
                 f"the text has {len(ids):,} tokens{where}, but --length {count - 1:,} needs {count:,}; {fix}"

@@ -80,8 +80,8 @@ def extend(
         device: where to run it.
 
     Examples:
-        >>> extend("EleutherAI/pythia-70m", "pythia-8k", length=8192).method  # doctest: +SKIP
-        'yarn'
+        >>> extend("distilbert/distilgpt2", "distilgpt2-2k", length=2048).proof  # doctest: +SKIP
+        'reloaded as GPT2LMHeadModel and run on 2,048 tokens'
     """
     if (length is None) == (image_size is None):
         raise ValueError("give either --length, in tokens, or --image-size, in pixels")

@@ -45,6 +45,7 @@ class Rope:
     heads: Key
     length: Key
     head_dim: int | None = None  # where it does not default to width / heads
+    needs_head_dim: bool = False  # transformers fails on some rules unless the config spells it out
     layout: PairLayout = "half"
     base: float = 10000.0
     base_key: str = "rope_theta"
@@ -158,7 +159,7 @@ _GPTJ = Rope(
 FAMILIES: dict[str, Family] = {
     "llama": _decoder(4096, 32, 2048),
     "mistral": _decoder(4096, 32, 131072),
-    "mixtral": _decoder(4096, 32, 131072, base=1e6),
+    "mixtral": _decoder(4096, 32, 131072, base=1e6, needs_head_dim=True),
     "qwen2": _decoder(4096, 32, 32768),
     "qwen2_moe": _decoder(2048, 16, 32768),
     "qwen3": _decoder(4096, 32, 32768, head_dim=128),

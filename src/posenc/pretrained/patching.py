@@ -36,7 +36,11 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
             position; with it, cached decoding equals one full pass.
 
     Examples:
-        >>> model = patch(AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-70m"))  # doctest: +SKIP
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> model = LlamaModel(LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
+        >>> ids = torch.tensor([[5, 6, 7]])
+        >>> torch.allclose(patch(model)(ids)[0], unpatch(model)(ids)[0], atol=1e-5)
+        True
     """
     length = None if length is None else _checks.integer("length", length, 1)
     owners = [module for module in _modules(model) if _is_rotary(module)]
@@ -55,11 +59,7 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
 
 
 def unpatch(model: Network) -> Network:
-    """Give a model its own rotation back, and return it. One that is not patched stays as it is.
-
-    Examples:
-        >>> model = unpatch(patch(model))  # doctest: +SKIP
-    """
+    """Give a model its own rotation back, and return it. One that is not patched stays as it is. See `patch`."""
     for module in _modules(model):
         if isinstance(angles := getattr(module, "rotary_emb", None), _Angles):
             module.rotary_emb = angles.original
@@ -124,7 +124,7 @@ def _layers(owner: nn.Module) -> list[tuple[nn.Module, type]]:
     """Each attention layer, and the class that it is to have."""
     found = []
     for module in owner.modules():
-        original = getattr(type(module), "_unpatched", type(module))
+        original: Any = getattr(type(module), "_unpatched", type(module))
         if _APPLY in getattr(getattr(inspect.unwrap(original.forward), "__code__", None), "co_names", ()):
             if "forward" in vars(module) and "_old_forward" not in vars(module):
                 raise ValueError(f"something has replaced {original.__name__}.forward on this model; patch before it")

@@ -23,7 +23,8 @@ def encodings(found: Inspection) -> "Figure":
     """A panel for each of a model's encodings.
 
     Examples:
-        >>> posenc.plot.save(encodings(inspect("openai/whisper-tiny")), "whisper.png")  # doctest: +SKIP
+        >>> from posenc.pretrained import inspect
+        >>> plot.save(encodings(inspect("openai/whisper-tiny")), "whisper.png")  # doctest: +SKIP
     """
     axes = panels(None, len(found.parts))
     for part, ax in zip(found.parts, axes, strict=True):
@@ -48,7 +49,9 @@ def losses(found: Evaluation, *, ax: "Axes | None" = None) -> "Figure":
     """Loss against position, a line for each method.
 
     Examples:
-        >>> posenc.plot.save(losses(evaluate("gpt2", Path("book.txt"), length=2048)), "loss.png")  # doctest: +SKIP
+        >>> from posenc.pretrained import evaluate
+        >>> found = evaluate("distilbert/distilgpt2", "And so on. " * 99, length=256)  # doctest: +SKIP
+        >>> plot.save(losses(found), "loss.png")  # doctest: +SKIP
     """
     (ax,) = panels(ax)
     middles = [(first + end) / 2 for first, end in found.steps]

@@ -82,6 +82,8 @@ def write(config: dict[str, Any], rows: list[Rope], entries: list[dict[str, Any]
     old = not config.get("rope_parameters") and not any(row.takes_rope_scaling for row in rows[1:])
     for key in ("rope_parameters", "rope_scaling", FRACTION):
         config.pop(key, None)
+    if rows[0].needs_head_dim:
+        config["head_dim"] = _head_dim(config, rows[0])
     if ORIGINAL in entries[0] and (ORIGINAL in config or rows[0].original_length):
         config[ORIGINAL] = entries[0][ORIGINAL]  # it would overrule the entry
     for row, entry in zip(rows, entries, strict=True):

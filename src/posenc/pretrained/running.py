@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def transformers_doing(what: str) -> Iterator[Any]:
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     logging.disable_progress_bar()
     try:
         yield transformers
@@ -60,7 +61,7 @@ def load_network(
             ignore_mismatched_sizes=True,  # they are filled or refused below
             output_loading_info=True,
         )
-    for name, saved, wanted in info["mismatched_keys"]:
+    for name, saved, wanted in sorted(info["mismatched_keys"]):
         # transformers adds or drops the prefix of the base model as the class needs.
         found = [table for key, table in (tables or {}).items() if name.endswith(key) or key.endswith(name)]
         if not found:

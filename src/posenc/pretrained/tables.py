@@ -78,8 +78,11 @@ def identify(table: Tensor) -> Identity:
     # The first rows rule out most, which spares building each in full.
     plausible = [c for c in candidates if residual(c, 4) < _NEAR] or candidates[:1]
     residuals = {candidate: residual(candidate, len(table)) for candidate in plausible}
-    best = next((c for c in plausible if residuals[c] <= tolerance), min(plausible, key=residuals.__getitem__))
-    return Identity(best[0] if residuals[best] <= tolerance else "learned", residuals[best], rounding, *best)
+    for candidate, distance in residuals.items():
+        if distance <= tolerance:
+            return Identity(candidate[0], distance, rounding, *candidate)
+    nearest = min(plausible, key=lambda candidate: round(residuals[candidate], 3))  # of near equals, the likeliest
+    return Identity("learned", residuals[nearest], rounding, *nearest)
 
 
 def first_untrained(rows: Tensor) -> int | None:

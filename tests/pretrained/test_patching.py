@@ -1,0 +1,121 @@
+import copy
+import functools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import posenc
+from posenc.pretrained import patch, unpatch
+from tests.pretrained import tiny
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
+
+
+def run(model, length=12, **options):
+    with torch.no_grad():
+        return model(input_ids=tiny.ids(length), **options)[0]
+
+
+@pytest.mark.parametrize("model_type", tiny.ROTARY)
+def test_same_output_by_our_rotation_and_back_again(model_type, monkeypatch):
+    model = tiny.build(model_type)
+    other, before, keys = copy.deepcopy(model), run(model), list(model.state_dict())
+    rotations, rotate = [], posenc.functional.rotate
+    monkeypatch.setattr(posenc.functional, "rotate", lambda *a, **k: rotations.append(1) or rotate(*a, **k))
+
+    assert patch(model) is model
+    assert_close(run(model), before, atol=1e-4, rtol=0)
+    assert len(rotations) == 2 * model.config.num_hidden_layers
+    assert list(model.state_dict()) == keys
+    assert torch.equal(run(other), before)
+    assert torch.equal(run(unpatch(model)), before)
+    assert len(rotations) == 2 * model.config.num_hidden_layers
+    assert [type(module) for module in model.modules()] == [type(module) for module in other.modules()]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "gptj", "gemma3_text"])
+def test_generate_with_left_padding(model_type):
+    model, ids = tiny.build(model_type), tiny.ids(10).view(2, 5)
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
+    generate = functools.partial(model.generate, ids, attention_mask=mask, min_new_tokens=8, max_new_tokens=8)
+    before = generate(do_sample=False)
+    patch(model)
+    assert torch.equal(generate(do_sample=False), before)
+
+
+def test_dynamic_scaling_forgets_a_long_call():
+    model = tiny.build("llama", rope_parameters=DYNAMIC)
+    first, _, again = (run(model, length) for length in (24, 200, 24))
+    assert (first - again).abs().max() > 0.1  # the fault in transformers
+    patch(model)
+    ours, _, again = (run(model, length) for length in (24, 200, 24))
+    assert torch.equal(ours, again)
+    assert_close(ours, first, atol=1e-4, rtol=0)
+
+
+def test_a_pinned_length_makes_cached_decoding_equal_one_pass():
+    model, ids = tiny.build("llama", rope_parameters=DYNAMIC), tiny.ids(40)
+    whole = run(model, 40)
+    cache = patch(model, length=40)(ids[:, :20], use_cache=True).cache
+    assert_close(model(ids[:, 20:], cache=cache).logits, whole[:, 20:], atol=1e-4, rtol=0)
+
+
+def test_far_positions_give_what_near_ones_do():
+    model, far = tiny.build("llama"), torch.arange(12)[None] + 2**25
+    near = run(model)
+    assert (run(model, position_ids=far, attention_mask=torch.ones(1, 12)) - near).abs().max() > 0.1
+    assert_close(run(patch(model), position_ids=far), near, atol=1e-4, rtol=0)
+
+
+def test_another_rule_keeps_base_and_partial_rotation():
+    model = tiny.build("gpt_neox")
+    scaled = tiny.build("gpt_neox", rope_scaling={"rope_type": "yarn", "factor": 4.0})
+    scaled.load_state_dict(model.state_dict())
+    before = run(model, 40)
+    assert_close(run(patch(model, scaling=posenc.scaling.YaRN(4, tiny.LENGTH)), 40), run(scaled, 40), atol=1e-4, rtol=0)
+    assert_close(run(patch(model), 40), before, atol=1e-4, rtol=0)
+    assert torch.equal(run(unpatch(model), 40), before)
+
+
+def test_gradients_casts_copies_and_saving(tmp_path):
+    model, ids = tiny.build("llama"), tiny.ids(12)
+    twin = copy.deepcopy(patch(model))
+    assert torch.equal(run(twin), run(model))
+    for each in (model, unpatch(twin)):
+        each(ids, labels=ids).loss.backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], atol=1e-5, rtol=0)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(run(tiny.reload(tmp_path)), run(twin))
+    assert run(model.bfloat16()).dtype == torch.bfloat16
+
+
+def test_compiles_to_one_graph():
+    model = patch(tiny.build("llama", num_hidden_layers=1))
+    assert_close(run(torch.compile(model, backend="eager", fullgraph=True)), run(model), atol=1e-4, rtol=0)
+
+
+def test_a_nested_language_model(tmp_path):
+    model = tiny.save_gemma3(tmp_path)
+    before = run(model)
+    assert (run(patch(model, scaling=posenc.scaling.Linear(8))) - before).abs().max() > 1e-3
+    assert_close(run(patch(model)), before, atol=1e-4, rtol=0)
+
+
+def test_layers_with_hooks_like_those_of_accelerate():
+    model = tiny.build("llama")
+    layer, before = model.model.layers[1].self_attn, run(model)
+    layer.forward = layer.forward
+    with pytest.raises(ValueError, match="has replaced LlamaAttention.forward"):
+        patch(model)
+    assert torch.equal(run(model), before)
+    layer._old_forward, layer.forward = layer.forward, lambda *a, **k: layer._old_forward(*a, **k)
+    assert_close(run(patch(model)), before, atol=1e-4, rtol=0)
+    assert torch.equal(run(unpatch(model)), before)
+
+
+def test_what_cannot_be_patched():
+    with pytest.raises(ValueError, match="needs a rotary model of transformers, but got gpt2"):
+        patch(tiny.build("gpt2"))
+    with pytest.raises(TypeError, match="call from_pretrained first"):
+        patch("owner/model")
