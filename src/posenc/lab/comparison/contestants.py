@@ -1,0 +1,117 @@
+"""The schemes under comparison: how each is built, and what can be learnt about it before any training."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import posenc
+from posenc import _checks
+from posenc.lab.comparison.records import VOCABULARY, Scheme, Settings
+from posenc.lab.transformer import Transformer
+
+Recipe = str | posenc.Encoding | Callable[[], posenc.Encoding]
+YARN = "+yarn"
+
+
+@dataclass(frozen=True)
+class Contestant:
+    scheme: Scheme
+    make: Callable[[], posenc.Encoding]
+    #: The lengths that it can be scored at, and why it cannot at the others.
+    lengths: tuple[int, ...]
+    unable: str | None
+
+
+def enter(schemes: Sequence[str] | Mapping[str, Recipe], settings: Settings) -> list[Contestant]:
+    """Try each scheme in a model on the CPU, so that one that cannot train fails now and not after the others."""
+    if isinstance(schemes, str) or not isinstance(schemes, (Sequence, Mapping)):
+        raise TypeError(f"schemes must be a list of names or a dict, but got {_checks.describe(schemes)}")
+    if not schemes:
+        raise ValueError(f"there is no scheme to compare; choose from {', '.join(posenc.SCHEMES)}")
+    for name in schemes:
+        if not isinstance(name, str):
+            raise TypeError(f'give each encoding a name, as in schemes={{"mine": ...}}; got {_checks.describe(name)}')
+        if name.endswith(YARN):
+            raise ValueError(f"{name} cannot be named: it is scored whenever {name.removesuffix(YARN)} is")
+    recipes = schemes if isinstance(schemes, Mapping) else {name: name for name in schemes}
+    return [_examine(name, partial(_make, recipe, settings), settings) for name, recipe in recipes.items()]
+
+
+def new_model(make: Callable[[], posenc.Encoding], settings: Settings, seed: int, *, num_layers: int) -> Transformer:
+    """The encoding draws from a stream of its own, so the shared weights depend on the seed and on nothing else."""
+    torch.manual_seed(2 * seed + 1)
+    encoding = make()
+    torch.manual_seed(2 * seed)
+    return Transformer(
+        VOCABULARY,
+        dim=settings.dim,
+        num_heads=settings.num_heads,
+        num_layers=num_layers,
+        encoding=encoding,
+        causal=True,
+    )
+
+
+def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Rotary | None:
+    """A plain `Rotary` stretched from its training length to `length`; for any other encoding, None."""
+    if type(encoding) is not posenc.Rotary or encoding.base <= 1:
+        return None
+    like = partial(
+        posenc.Rotary, encoding.head_dim, base=encoding.base, layout=encoding.layout, rotary_dim=encoding.rotary_dim
+    )
+    if encoding.scaling is not None or not torch.equal(like().frequencies(), encoding.frequencies()):
+        return None
+    return like(scaling=None if length == trained else posenc.scaling.YaRN(length / trained, trained))
+
+
+def _make(recipe: Recipe, settings: Settings) -> posenc.Encoding:
+    if isinstance(recipe, str):
+        # T5 trains well past its max_distance of 128. A shorter sequence would leave the far buckets untrained.
+        reach = min(128, settings.length // 2)
+        options = {"max_distance": reach, "num_buckets": min(32, reach)} if recipe == "t5" else {}
+        sizes = {"dim": settings.dim, "num_heads": settings.num_heads, "max_length": settings.length}
+        return posenc.build(recipe, causal=True, **sizes, **options)
+    made = recipe() if callable(recipe) and not isinstance(recipe, nn.Module) else recipe
+    if not isinstance(made, posenc.Encoding):
+        raise TypeError(
+            f"a scheme is a name, a posenc.Encoding or a function that returns one, but got {_checks.describe(made)}"
+        )
+    return copy.deepcopy(made).cpu()
+
+
+def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings) -> Contestant:
+    model = new_model(make, settings, 0, num_layers=1).eval()
+    tokens = torch.arange(settings.lengths[-1])[None] * 7 % VOCABULARY
+    logits = model(tokens[:, : settings.length])
+    if not logits.isfinite().all():
+        raise ValueError(f"the {name} scheme makes an untrained model give NaN or infinity; check its arithmetic")
+    fingerprint = tuple(round(value, 6) for value in logits[0, -4:, :4].flatten().tolist())
+    scheme = Scheme(name, repr(model.encoding), sum(p.numel() for p in model.encoding.parameters()), fingerprint)
+
+    trained, lengths, unable = _entries_read(model.encoding, logits), [settings.length], None
+    for length in settings.lengths[1:]:
+        try:
+            read = _entries_read(model.encoding, model(tokens[:, :length]))
+        except (ValueError, IndexError, RuntimeError) as error:
+            if "allocate memory" in str(error):
+                raise
+            table = isinstance(model.encoding, posenc.Learned)
+            unable = f"its table has no trained row past the first {settings.length}" if table else str(error)
+            break
+        if any((now & ~before).any() for now, before in zip(read, trained, strict=True)):
+            unable = f"at length {length} it would read entries of its table that training never reaches"
+            break
+        lengths.append(length)
+    return Contestant(scheme, make, tuple(lengths), unable)
+
+
+def _entries_read(encoding: posenc.Encoding, logits: Tensor) -> list[Tensor]:
+    """Which of the encoding's weights the logits depend on. A linear layer is no table: its units may just be idle."""
+    modules = [module for module in encoding.modules() if not isinstance(module, nn.Linear)]
+    tables = [weight for module in modules for weight in module.parameters(recurse=False) if weight.requires_grad]
+    gradients = torch.autograd.grad(logits.square().sum(), tables, materialize_grads=True) if tables else ()
+    return [gradient != 0 for gradient in gradients]

@@ -1,0 +1,91 @@
+"""From runs to scores over seeds, and to sentences that claim no more than the scores show."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+
+from posenc.lab.comparison.contestants import YARN
+from posenc.lab.comparison.records import MULTIPLES, Comparison, Run, Score
+
+#: A rise in nats per byte up to this counts as holding.
+HOLDS = 0.05
+MANY_PASSES = 10
+FEW_HELD_OUT = 10_000
+
+
+def summarize(comparison: Comparison) -> Comparison:
+    names = dict.fromkeys(run.scheme for run in comparison.runs)
+    scores = tuple(_over_seeds([run for run in comparison.runs if run.scheme == name]) for name in names)
+    leaders = [_leaders(scores, index) for index in range(len(MULTIPLES))]
+    winners = tuple(names[0] if len(names) == 1 else None for names in leaders)
+    findings = (*_ranking(comparison, leaders), *_reach(scores), *_cautions(comparison))
+    return dataclasses.replace(comparison, scores=scores, winners=winners, findings=findings)
+
+
+def _over_seeds(runs: Sequence[Run]) -> Score:
+    means: list[float | None] = []
+    spreads: list[float | None] = []
+    for column in zip(*(run.losses for run in runs), strict=True):
+        whole = None not in column  # a mean over only the seeds that survived would flatter the scheme
+        means.append(statistics.fmean(column) if whole else None)
+        spreads.append(statistics.stdev(column) if whole and len(column) > 1 else None)
+    speeds = [run.bytes_per_second for run in runs if run.bytes_per_second is not None]
+    unable = min(runs, key=lambda run: -run.losses.count(None)).unable
+    return Score(runs[0].scheme, tuple(means), tuple(spreads), unable, statistics.median(speeds) if speeds else None)
+
+
+def _leaders(scores: Sequence[Score], index: int) -> list[str]:
+    """The lowest scheme and those that it leads by no more than their two spreads; none without spreads or rivals."""
+    field = sorted(
+        (mean, spread, score.scheme)
+        for score in scores
+        if (mean := score.means[index]) is not None
+        and (spread := score.spreads[index]) is not None
+        and not (index == 0 and score.scheme.endswith(YARN))  # there it is plain rotary again
+    )
+    if len(field) < 2:
+        return []
+    return [name for mean, spread, name in field if mean - field[0][0] <= spread + field[0][1]]
+
+
+def _ranking(comparison: Comparison, leaders: Sequence[list[str]]) -> Iterator[str]:
+    if comparison.settings.seeds == 1:
+        yield "One seed shows no spread, so no winner is named; --seeds 3 would show which differences are noise."
+    for multiple, names in zip(MULTIPLES, leaders, strict=True):
+        if len(names) == 1:
+            yield f"At {multiple}×, {names[0]} has the lowest loss, by more than the spread between seeds."
+        elif names:
+            yield f"At {multiple}× there is no winner: {_listed(names)} are within the spread between seeds."
+
+
+def _reach(scores: Sequence[Score]) -> Iterator[str]:
+    rises = {
+        score.scheme: last - first
+        for score in scores
+        if (first := score.means[0]) is not None and (last := score.means[-1]) is not None
+    }
+    if steady := [name for name, rise in rises.items() if rise <= HOLDS]:
+        yield f"From 1× to {MULTIPLES[-1]}×, the loss holds (rises by {HOLDS} at most) with {_listed(steady)}."
+    if worse := [f"{name} (+{rises[name]:.2f})" for name in sorted(rises, key=rises.__getitem__) if name not in steady]:
+        yield f"From 1× to {MULTIPLES[-1]}×, the loss rises with {_listed(worse)}."
+    for score in scores:
+        if None in score.means:
+            yield f"{score.scheme} cannot run at {MULTIPLES[score.means.index(None)]}× or more: {score.unable}."
+
+
+def _cautions(comparison: Comparison) -> Iterator[str]:
+    settings, text = comparison.settings, comparison.text
+    passes = settings.steps * settings.batch_size * settings.length / (text.size - text.held_out)
+    if passes > MANY_PASSES:
+        yield f"Training went over the text {passes:,.0f} times, so the models may have learnt it by heart."
+    if text.held_out < FEW_HELD_OUT:
+        yield f"Only {text.held_out:,} bytes were scored; the spread between seeds does not include that noise."
+    yield (
+        f"This is a {settings.num_layers}-layer model of width {settings.dim}, trained for {settings.steps:,} steps on "
+        "bytes. A larger one may rank the schemes otherwise, and a loss that holds does not show that distant text is "
+        "used."
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
