@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.tracing import transformed
+from posenc._ops.tracing import exporting, transformed
 
 #: From distances (key position − query position) and a dtype to the bias, (heads, *distances.shape).
 Bias = Callable[[Tensor, torch.dtype], Tensor]
@@ -161,4 +161,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules, is
     if group != 1 and mask is not None and not q.is_cpu:  # CUDA's memory-efficient kernel has no grouped heads
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     grouped = True if group != 1 else False  # noqa: SIM210 - a symbolic comparison is not a bool
-    return scaled_dot_product_attention(q, k, v, mask, rules.dropout, is_causal, scale=rules.scale, enable_gqa=grouped)
+    out = scaled_dot_product_attention(q, k, v, mask, rules.dropout, is_causal, scale=rules.scale, enable_gqa=grouped)
+    # Export records views that rely on SDPA's strides, which the ONNX converter then changes.
+    return out.clone(memory_format=torch.contiguous_format) if exporting() else out

@@ -36,7 +36,10 @@ def rotate(
 def _operand(x: Tensor | None, out: Tensor) -> Operand:
     if x is None:
         return out.shape, out.data_ptr(), (strides := out.stride()), None, strides
-    return out.shape, out.data_ptr(), out.stride(), x.data_ptr(), x.stride()
+    address = x.data_ptr()
+    if (first := x.storage_offset()) and address == first * x.itemsize:
+        address = 0  # a view of storage that was freed, as FSDP does; the kernel refuses a null address
+    return out.shape, out.data_ptr(), out.stride(), address, x.stride()
 
 
 def _run(

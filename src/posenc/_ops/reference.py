@@ -31,7 +31,10 @@ def split_pairs(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tenso
 
 
 def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
-    return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
+    if not interleaved:
+        return torch.cat((first, second), -1)
+    # Not flatten, which autograd's batched gradients cannot do.
+    return torch.stack((first, second), -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
 
 
 def sinusoid(angles: Angles, length: int, dim: int, layout: str, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,8 @@ from torch.compiler import is_compiling
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell the two apart
+
 
 def tracer(*tensors: Tensor) -> str | None:
     """What needs to see every operation on these tensors, if anything does. A kernel would be invisible to it."""
