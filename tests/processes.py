@@ -1,0 +1,25 @@
+"""Running Python in other processes. They talk over loopback only."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    """Standard output, once the process has succeeded."""
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | environment
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=280, check=False)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    where = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return python("-m", "torch.distributed.run", *where, *arguments, GLOO_SOCKET_IFNAME=interface, OMP_NUM_THREADS="1")

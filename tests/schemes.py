@@ -1,0 +1,57 @@
+"""The schemes that the shared suites run over. A new scheme joins them with one line in SCHEMES."""
+
+import torch
+
+import posenc
+from posenc import scaling
+
+DIM, HEADS, LIMIT = 16, 2, 96
+HEAD_DIM = DIM // HEADS
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+SCHEMES = {
+    **{
+        name: lambda name=name: posenc.build(name, dim=DIM, num_heads=HEADS, max_length=LIMIT, causal=True)
+        for name in posenc.SCHEMES
+    },
+    "sinusoidal-scaled": lambda: posenc.Sinusoidal.preset("fairseq", DIM, input_scale=1.7),
+    "rotary-partial": lambda: posenc.Rotary(HEAD_DIM, layout="interleaved", rotary_dim=6, scaling=scaling.YaRN(4, 16)),
+    "rotary-dynamic": lambda: posenc.Rotary(HEAD_DIM, scaling=scaling.DynamicNTK(2, 10)),
+    "rotary-longrope": lambda: posenc.Rotary(HEAD_DIM, scaling=scaling.LongRoPE([1] * 4, [1, 2, 3, 4], 10, factor=4)),
+    "sinusoidal-grid": lambda: posenc.SinusoidalGrid(DIM),
+    "learned-grid": lambda: posenc.LearnedGrid((LIMIT // 8, 8), DIM),
+    "multi-axis-rotary": lambda: posenc.MultiAxisRotary(HEAD_DIM),
+}
+GRIDS = (posenc.SinusoidalGrid, posenc.LearnedGrid, posenc.MultiAxisRotary)
+#: Those that act on one tensor when called.
+CALLABLE = [name for name, make in SCHEMES.items() if type(make()).forward is not torch.nn.Module.forward]
+
+
+def place(pe, length, positions=None):
+    """Positions as this scheme takes them: for a grid, coordinates in rows of eight."""
+    if not isinstance(pe, GRIDS):
+        return positions
+    positions = torch.arange(length) if positions is None else positions
+    return torch.stack((positions // 8, positions % 8), -1)
+
+
+def width(pe):
+    return getattr(pe, "head_dim", DIM)
+
+
+def call(pe, x, positions=None, **options):
+    return pe(x, place(pe, x.shape[-2], positions), **options)
+
+
+class Block(torch.nn.Module):
+    """All three hooks of a scheme, from `(batch, seq, DIM)` to the same."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.pe = SCHEMES[name]()
+
+    def forward(self, x, positions=None, mask=None):
+        at = place(self.pe, x.shape[1], positions)
+        v = self.pe.embed(x, at)[..., -DIM:].unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
+        q, k = self.pe.rotate(v, v[:, :1], at, length=None if positions is None else 2 * LIMIT)
+        return self.pe.attend(q, k, v[:, 1:], positions, causal=True, mask=mask).transpose(1, 2).flatten(2)

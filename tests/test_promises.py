@@ -1,0 +1,284 @@
+"""What every scheme must survive, on every backend."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import posenc
+from tests.oracle import close
+from tests.schemes import CALLABLE, DIM, FLOATS, GRIDS, SCHEMES, Block, call, place, width
+
+every_scheme = pytest.mark.parametrize("name", SCHEMES)
+every_callable = pytest.mark.parametrize("name", CALLABLE)
+ROWS = [[0, 1, 2, 3, 4], [50, 6, 7, 90, 9]]
+
+
+@every_callable
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_result_has_the_input_dtype_and_is_rounded_once(name, dtype, backend):
+    pe, positions = SCHEMES[name](), torch.tensor(ROWS)
+    x = torch.randn(2, 5, width(pe)).to(dtype)
+    out = call(pe, x, positions)
+    with posenc.use_backend("reference"):
+        exact = call(pe, x.double(), positions)
+    assert (out.dtype, out.device) == (dtype, x.device)
+    arithmetic = 1e-13 if dtype == torch.float64 else 2e-6
+    close(out, exact, arithmetic + exact.abs() * torch.finfo(dtype).eps / 2)
+
+
+@every_callable
+def test_a_row_depends_on_no_other_row_or_call(name, backend):
+    pe, positions = SCHEMES[name](), torch.tensor(ROWS)
+    x = torch.randn(2, 5, width(pe))
+    first = call(pe, x, positions)
+    call(pe, torch.randn(1, 90, width(pe), dtype=torch.float64))
+    assert torch.equal(call(pe, x, positions), first)
+    close(call(pe, x[:1]), first[:1])
+    close(call(pe, x[1:], positions[1]), first[1:])
+
+
+@every_callable
+def test_position_forms_agree(name, backend):
+    pe = SCHEMES[name]()
+    x, counted = torch.randn(2, 3, 5, width(pe)), torch.arange(5)
+    expected = pe(x, place(pe, 5, counted) + 3)
+    for positions in (counted, counted[None], counted.expand(2, 5), counted.int(), counted.to(torch.uint8)):
+        close(call(pe, x, positions, offset=3), expected)
+    close(call(pe, x, offset=3), expected)
+    if "dynamic" not in name and "longrope" not in name:
+        close(call(pe, x, offset=torch.tensor(3)), expected)
+    assert not torch.allclose(call(pe, x), expected)
+
+
+@every_callable
+@pytest.mark.parametrize("shape", [(1,), (7,), (2, 3, 2, 7), (0,), (2, 0), (0, 7)])
+def test_any_leading_dimensions(name, shape, backend):
+    pe = SCHEMES[name]()
+    x = torch.randn(*shape, width(pe))
+    out = call(pe, x)
+    assert out.shape == (*shape, width(pe) + pe.extra_channels)
+    if x.numel():
+        close(out.flatten(0, -2)[-shape[-1] :], call(pe, x.flatten(0, -2)[-shape[-1] :]))
+
+
+@pytest.mark.parametrize("name", [name for name in posenc.SCHEMES if name in CALLABLE])
+@pytest.mark.parametrize("seq_dim", [0, 1, -3])
+def test_seq_dim(name, seq_dim, backend):
+    pe = SCHEMES[name]()
+    moved = posenc.build(name, dim=DIM, num_heads=2, max_length=96, seq_dim=seq_dim)
+    moved.load_state_dict(pe.state_dict())
+    x = torch.randn(2, 3, 5, width(pe))
+    for positions in (None, torch.tensor(ROWS)):
+        close(moved(x.movedim(2, seq_dim), positions).movedim(seq_dim, 2), pe(x, positions))
+
+
+@every_callable
+def test_strides_do_not_matter_and_inputs_are_kept(name, backend):
+    pe = SCHEMES[name]()
+    d = width(pe)
+    fused = torch.randn(2, 5, 3, 3 * d)
+    before = fused.clone()
+    views = (
+        fused[..., d : 2 * d].transpose(1, 2),
+        fused[..., ::3].transpose(1, 2),
+        fused[:, :, 0, 1 : d + 1],
+        fused[:1, :, 0, :d].expand(2, 5, d),
+        fused.flatten().as_strided((2, 5, d), (2, 1, 1)),
+        torch._neg_view(fused[:, :, 0, :d]) if backend == "reference" else fused[:, :, 0, :d],
+    )
+    for x in views:
+        close(call(pe, x, torch.tensor(ROWS)), call(pe, x.contiguous(), torch.tensor(ROWS)))
+    assert torch.equal(fused, before)
+
+
+@every_callable
+def test_results_do_not_alias_the_module(name, backend):
+    pe = SCHEMES[name]()
+    x, positions = torch.zeros(1, 5, width(pe)), place(pe, 5, torch.arange(5))
+    expected = call(pe, x + 1)
+    with torch.no_grad():
+        call(pe, x).fill_(9)
+        for tensor in pe.cos_sin(positions) if hasattr(pe, "cos_sin") else [pe.encode(positions)]:
+            tensor.fill_(9)
+        if hasattr(pe, "table"):
+            pe.table(*{posenc.LearnedGrid: (), posenc.SinusoidalGrid: ((2, 3),)}.get(type(pe), (5,))).fill_(9)
+    assert torch.equal(call(pe, x + 1), expected)
+
+
+@every_callable
+def test_first_and_second_gradients(name, backend):
+    pe = SCHEMES[name]().double()
+    x = torch.randn(2, 5, width(pe), dtype=torch.float64, requires_grad=True)
+    run = lambda x: call(pe, x, torch.tensor(ROWS)).sin()  # noqa: E731
+    assert torch.autograd.gradcheck(run, x, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, x, fast_mode=True)
+
+
+@every_callable
+def test_positions_may_advance_before_backward(name, backend):
+    pe, positions = SCHEMES[name](), torch.arange(5)
+    x = torch.randn(1, 5, width(pe), requires_grad=True)
+    (expected,) = torch.autograd.grad(call(pe, x).sum(), x)
+    out = call(pe, x, positions)
+    positions += 1
+    close(torch.autograd.grad(out.sum(), x)[0], expected)
+
+
+@every_callable
+def test_function_transforms(name, device):
+    pe = SCHEMES[name]().double()
+    x, tangent = torch.randn(2, 2, 5, width(pe), dtype=torch.float64)
+    run = lambda x: call(pe, x)  # noqa: E731
+    slope = run(x + tangent) - run(x)  # every scheme is affine in x
+    close(torch.func.jvp(run, (x,), (tangent,))[1], slope, 1e-12)
+    with forward_ad.dual_level():
+        close(forward_ad.unpack_dual(run(forward_ad.make_dual(x, tangent))).tangent, slope, 1e-12)
+    close(torch.func.vmap(run)(x), run(x), 1e-12)
+    close(torch.func.jacrev(run)(x[0]), torch.autograd.functional.jacobian(run, x[0], vectorize=True), 1e-12)
+    if "dynamic" not in name and "longrope" not in name:
+        positions = torch.tensor(ROWS)
+        close(torch.func.vmap(lambda x, p: call(pe, x, p))(x, positions), call(pe, x, positions), 1e-12)
+
+
+@every_callable
+def test_wrong_input_is_refused(name, backend):
+    pe = SCHEMES[name]()
+    d = width(pe)
+    x = torch.zeros(2, 5, d)
+    for wrong in () if name == "index" else (1, 2 * d):
+        with pytest.raises(ValueError, match=rf"width {wrong} .*dim={d}"):
+            call(pe, torch.zeros(2, 5, wrong))
+    with pytest.raises(TypeError, match="token ids"):
+        call(pe, x.long())
+    with pytest.raises(TypeError, match="must be a torch.Tensor"):
+        pe(x, [0, 1, 2, 3, 4])
+    for dtype in (torch.float16, torch.bfloat16, torch.bool):
+        with pytest.raises(TypeError, match="positions has dtype"):
+            pe(x, place(pe, 5, torch.arange(5)).to(dtype))
+    for shape in ((1,), (4,), (3, 5), (5, 2), (2, 1), (1, 2, 5)):
+        with pytest.raises(ValueError, match="positions has shape"):
+            call(pe, x, torch.zeros(shape, dtype=torch.int64))
+    with pytest.raises(TypeError, match="offset must be an integer, but got 0.5"):
+        call(pe, x, offset=0.5)
+    with pytest.raises(ValueError, match="offset must be at most"):
+        call(pe, x, offset=2**70)
+    with pytest.raises(ValueError, match="seq, dim"):
+        pe(torch.zeros(d), place(pe, 1))
+    if isinstance(pe, GRIDS):
+        with pytest.raises(ValueError, match=r"2 axes.*\(5, 3\)"):
+            pe(x, torch.zeros(5, 3, dtype=torch.int64))
+
+
+@every_scheme
+def test_only_learned_weights_are_state(name):
+    pe = SCHEMES[name]()
+    assert list(pe.state_dict()) == (["weight"] if name in ("learned", "learned-grid", "t5") else [])
+    assert not list(pe.buffers())
+
+
+@every_scheme
+def test_repr_rebuilds_the_module_and_options_are_fixed(name):
+    block, x = Block(name), torch.randn(2, 12, DIM)
+    expected, state = block(x), block.state_dict()
+    block.pe = eval(repr(block.pe), vars(posenc.encodings) | vars(posenc.scaling))
+    block.load_state_dict(state)
+    assert torch.equal(block(x), expected)
+    for option in block.pe._options:
+        with pytest.raises(AttributeError, match=f"{option} is fixed"):
+            setattr(block.pe, option, 3)
+
+
+@every_scheme
+def test_casting_leaves_formulas_exact(name, backend):
+    block, x = Block(name), torch.randn(2, 12, DIM)
+    for weight in block.parameters():
+        weight.data = weight.data.half().bfloat16().float()
+    expected = block(x)
+    assert torch.equal(block.bfloat16().float()(x), expected)
+    assert torch.equal(block.type(torch.float16).float()(x), expected)
+
+
+@every_scheme
+def test_meta_initialisation(name, backend, device):
+    normal, x = Block(name), torch.randn(2, 12, DIM)
+    with torch.device("meta"):
+        emptied, assigned = Block(name), Block(name)
+        with posenc.use_backend("auto"):
+            assert assigned(x.to("meta")).shape == x.shape
+    emptied.to_empty(device=device).load_state_dict(normal.state_dict())
+    assigned.load_state_dict(normal.state_dict(), assign=True)
+    assert torch.equal(emptied(x), normal(x))
+    assert torch.equal(assigned(x), normal(x))
+
+
+@every_scheme
+def test_training_after_inference_mode(name, backend):
+    used = Block(name)
+    fresh, x = copy.deepcopy(used), torch.randn(2, 13, DIM, requires_grad=True)
+    with torch.inference_mode():
+        used(x)
+    assert torch.equal(*(torch.autograd.grad(block(x).square().sum(), x)[0] for block in (used, fresh)))
+
+
+@every_callable
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_changes_nothing(name, dtype, backend, device):
+    pe = SCHEMES[name]()
+    x = torch.randn(2, 5, width(pe), dtype=dtype)
+    expected = call(pe, x, torch.tensor(ROWS))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(call(pe, x, torch.tensor(ROWS)), expected)
+
+
+@every_scheme
+def test_float32_needs_no_float64(name, device):
+    made = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            made.update(leaf.dtype for leaf in tree_leaves(out) if isinstance(leaf, torch.Tensor))
+            return out
+
+    block, x, positions = Block(name), torch.randn(2, 12, DIM), torch.arange(12)
+    with Watch():
+        block(x), block(x, positions if name in ("learned", "learned-grid", "t5") else positions + 0.5)
+    assert torch.float32 in made
+    assert torch.float64 not in made
+
+
+@every_scheme
+def test_pickling_and_copying(name, backend):
+    block, x = Block(name), torch.randn(2, 12, DIM)
+    torch.save(block, file := io.BytesIO())
+    file.seek(0)
+    for twin in (pickle.loads(pickle.dumps(block)), copy.deepcopy(block), torch.load(file, weights_only=False)):
+        assert torch.equal(twin(x), block(x))
+
+
+@every_scheme
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(name, reentrant, backend):
+    block, x = Block(name), torch.randn(2, 12, DIM, requires_grad=True)
+    expected = torch.autograd.grad(block(x).square().sum(), [x, *block.parameters()])
+    checkpoint(block, x, use_reentrant=reentrant).square().sum().backward()
+    for tensor, gradient in zip([x, *block.parameters()], expected, strict=True):
+        torch.testing.assert_close(tensor.grad, gradient)
+
+
+@every_scheme
+def test_eight_threads_share_a_module(name):
+    block = Block(name)
+    inputs = [torch.randn(64, 10 + 5 * n, DIM) for n in range(16)]
+    expected = [block(x) for x in inputs]
+    with ThreadPoolExecutor(8) as pool:
+        for out, alone in zip(pool.map(block, inputs * 3), expected * 3, strict=True):
+            torch.testing.assert_close(out, alone)
