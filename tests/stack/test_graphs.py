@@ -1,0 +1,100 @@
+"""torch.compile, torch.export and ONNX Runtime, with a length that varies."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from tests.oracle import close
+from tests.schemes import DIM, LIMIT, SCHEMES, Block
+
+every_scheme = pytest.mark.parametrize("name", SCHEMES)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Everything(torch.nn.Module):
+    """Every scheme in one graph, with and without positions, since each compilation takes seconds."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(Block(name) for name in SCHEMES)
+
+    def forward(self, x, positions, mask):
+        return [out for block in self.blocks for out in (block(x), block(x, positions, mask))]
+
+
+def inputs(length):
+    return torch.randn(2, length, DIM), torch.randint(LIMIT, (2, length)), torch.rand(2, length) < 0.7
+
+
+def agree(outs, expected):
+    for out, value in zip(outs, expected, strict=True):
+        torch.testing.assert_close(torch.as_tensor(out), value, rtol=1e-5, atol=1e-5)
+
+
+@every_scheme
+def test_lengths_do_not_recompile(name):
+    block, counter = Block(name), CompileCounter()
+    compiled = torch.compile(block, fullgraph=True, backend=counter)
+    for length in (8, 16, 33, 12, 64, 7):
+        x = torch.randn(2, length, DIM)
+        agree([compiled(x)], [block(x)])
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("name", ["sinusoidal", "learned", "index", "rotary", "rotary-dynamic"])
+def test_offsets_do_not_recompile(name):
+    pe, counter = SCHEMES[name](), CompileCounter()
+    compiled, x = torch.compile(pe, fullgraph=True, backend=counter), torch.randn(2, 1, getattr(pe, "head_dim", DIM))
+    for offset in range(2, 20):
+        close(compiled(x, offset=offset), pe(x, offset=offset), 2e-6)
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.graphs
+@every_scheme
+def test_inductor(name):
+    block = Block(name)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    for length in (9, 50):
+        x, positions, _ = inputs(length)
+        given = (x.requires_grad_(), positions + (0 if name in ("learned", "learned-grid", "index") else 2**31 - LIMIT))
+        outs = compiled(*given), block(*given)
+        agree(outs[:1], outs[1:])
+        agree(*(torch.autograd.grad(out.sin().sum(), [x, *block.parameters()]) for out in outs))
+
+
+@pytest.fixture(scope="module")
+def exported():
+    torch.manual_seed(0)
+    model, length = Everything().eval(), torch.export.Dim("length", min=2, max=LIMIT - 1)
+    model(*inputs(8))
+    return model, torch.export.export(model, inputs(8), dynamic_shapes=[{1: length}] * 3)
+
+
+@pytest.mark.graphs
+def test_export_and_onnx_runtime(exported, tmp_path):
+    import onnxruntime
+
+    model, program = exported
+    given = inputs(50)
+    expected = [out.detach() for out in model(*given)]
+    agree(program.module()(*given), expected)
+    assert all("posenc" not in str(node.target) for node in program.graph.nodes)
+    torch.onnx.export(program, (), tmp_path / "model.onnx", dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    agree(
+        session.run(None, {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), given, strict=True)}), expected
+    )
+
+
+def test_onnx_runtime_is_exact_far_out(tmp_path):
+    import onnxruntime
+
+    pe, x, at = SCHEMES["sinusoidal"]().eval(), torch.zeros(4, DIM), torch.tensor([1, 10**6, -(10**9), 2**31])
+    torch.onnx.export(pe, (x, at), tmp_path / "model.onnx", dynamo=True, verbose=False)
+    (out,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy(), "positions": at.numpy()})
+    close(torch.from_numpy(out), pe.encode(at, dtype=torch.float64), 5e-7)
