@@ -37,6 +37,10 @@ def hub(tmp_path, monkeypatch):
             bar.update(size)
         return str(cache / file)
 
+    def info(name, timeout):
+        names = ".gitattributes", *(path.name for path in remote.iterdir())
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in names])
+
     def header(name, file):
         data = (remote / file).read_bytes()
         entries = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
@@ -49,7 +53,7 @@ def hub(tmp_path, monkeypatch):
 
     files = SimpleNamespace(open=lambda path, **options: Remote((remote / path.split("/")[-1]).read_bytes()))
     mocks = {
-        "list_repo_files": lambda name: [".gitattributes", *(path.name for path in remote.iterdir())],
+        "model_info": info,
         "hf_hub_download": download,
         "parse_safetensors_file_metadata": header,
         "HfFileSystem": lambda: files,
@@ -82,14 +86,14 @@ def test_extend_downloads_no_pickle_and_no_code(hub, tmp_path):
     ("function", "error", "message"),
     [
         (
-            "list_repo_files",
+            "model_info",
             answer(errors.RepositoryNotFoundError, 401),
             "no such model on the hub; check the spelling",
         ),
         ("hf_hub_download", answer(errors.GatedRepoError, 403), "is gated; accept its terms"),
-        ("list_repo_files", answer(errors.HfHubHTTPError, 503), "the hub answered 503"),
-        ("list_repo_files", errors.HTTPError("no route"), "cannot reach the hub to get owner/model; check the network"),
-        ("list_repo_files", errors.OfflineModeIsEnabled(), "unset HF_HUB_OFFLINE"),
+        ("model_info", answer(errors.HfHubHTTPError, 503), "the hub answered 503"),
+        ("model_info", errors.HTTPError("no route"), "cannot reach the hub to get owner/model; check the network"),
+        ("model_info", errors.OfflineModeIsEnabled(), "unset HF_HUB_OFFLINE"),
         ("hf_hub_download", errors.LocalEntryNotFoundError("lost"), "cannot reach the hub"),
         ("parse_safetensors_file_metadata", errors.SafetensorsParsingError("bad"), "truncated or damaged"),
     ],
@@ -105,11 +109,11 @@ def test_each_failure_of_the_hub_is_one_line(hub, cli, capsys, monkeypatch, func
 def test_without_a_network_the_cache_serves(hub, tmp_path, monkeypatch):
     load("owner/model")
     with monkeypatch.context() as offline:
-        offline.setattr(huggingface_hub, "list_repo_files", failing(errors.HTTPError("no route")))
+        offline.setattr(huggingface_hub, "model_info", failing(errors.HTTPError("no route")))
         with pytest.raises(ConnectionError, match="model.safetensors of owner/model is not in the cache"):
             load("owner/model")
     extend("owner/model", tmp_path / "first", length=32, check=False)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", failing(errors.HTTPError("no route")))
+    monkeypatch.setattr(huggingface_hub, "model_info", failing(errors.HTTPError("no route")))
     assert torch.equal(load("owner/model").weight, hub.model.transformer.wpe.weight)
     assert "only the files in its cache" in extend("owner/model", tmp_path / "second", length=32, check=False).notes[-1]
 

@@ -125,6 +125,31 @@ def test_a_nested_language_model(source, out):
     assert load(out, layer_type="sliding_attention").scaling is None
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("t5", "T5EncoderModel"),
+        ("bart", "BartForCausalLM"),
+        ("bart", "BartForSequenceClassification"),
+        ("whisper", "WhisperForCausalLM"),
+        ("whisper", "WhisperForConditionalGeneration"),
+        ("llama", "LlamaForSequenceClassification"),
+        ("gpt2", "GPT2Model"),
+        ("modernbert", "ModernBertForMaskedLM"),
+    ],
+)
+def test_other_heads(model_type, name, source, out):
+    getattr(transformers, name)(tiny.build(model_type).config).save_pretrained(source)
+    assert extend(source, out, length=LONGER).proof == f"reloaded as {name} and run on {LONGER} tokens"
+
+
+def test_an_audio_encoder_can_be_inspected_but_not_extended(source, out):
+    transformers.WhisperForAudioClassification(tiny.build("whisper").config).save_pretrained(source)
+    assert [part.name for part in inspect(source).parts] == ["encoder"]
+    with pytest.raises(ValueError, match="only an audio encoder"):
+        extend(source, out, length=LONGER)
+
+
 @pytest.mark.parametrize(("model_type", "reserved"), [("gpt2", 0), ("roberta", 2), ("opt", 2)])
 def test_tables_are_stretched_with_their_reserved_rows_kept(model_type, reserved, source, out):
     tiny.save(source, model_type)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from posenc import _extras
 Report = Callable[[str, int, int], None]
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_TIMEOUT = 20  # seconds
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".md", "")
 
@@ -170,11 +172,12 @@ class Checkpoint:
 
     def _find_on_hub(self) -> tuple[Path | None, list[str]]:
         _extras.require("huggingface_hub")
-        from huggingface_hub import list_repo_files, try_to_load_from_cache
+        from huggingface_hub import model_info, try_to_load_from_cache
 
         try:
-            with self._hub_errors():
-                return None, sorted(file for file in list_repo_files(self.name) if not re.search(r"(^|/)\.", file))
+            with self._hub_errors():  # list_repo_files would retry for half a minute where there is no network
+                files = [file.rfilename for file in model_info(self.name, timeout=_TIMEOUT).siblings or ()]
+            return None, sorted(file for file in files if not re.search(r"(^|/)\.", file))
         except ConnectionError:
             if not isinstance(cached := try_to_load_from_cache(self.name, CONFIG), str):
                 raise
@@ -185,6 +188,9 @@ class Checkpoint:
     def _hub_errors(self) -> Iterator[None]:
         from huggingface_hub import errors
 
+        logger = logging.getLogger("huggingface_hub")
+        level = logger.level
+        logger.setLevel(logging.ERROR)  # it logs each retry
         try:
             yield
         except errors.GatedRepoError:
@@ -204,6 +210,8 @@ class Checkpoint:
         except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
             fix = "unset HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else "check the network"
             raise ConnectionError(f"cannot reach the hub to get {self.name}; {fix}, or name a folder") from None
+        finally:
+            logger.setLevel(level)
 
 
 def _walk(folder: Path) -> list[str]:

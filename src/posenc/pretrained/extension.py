@@ -24,6 +24,7 @@ from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_w
 from posenc.pretrained.running import check_device
 
 _CAUTIONS = {
+    "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
     "interpolate": "every position has moved, so short inputs change too; measure the result, and fine-tune it",
     "append": "the new rows are untrained, so inputs past the old length need fine-tuning; shorter ones are unchanged",
 }
@@ -94,19 +95,21 @@ def extend(
     if source.folder is not None and source.folder.resolve() in output.resolve().parents:
         raise ValueError(f"{output} is inside the source, which must stay as it is; choose a folder outside it")
     found = with_weights(describe_checkpoint(source), source)
+    if not found.text_parts and not found.image_size:
+        raise ValueError(f"{source.name} is only an audio encoder, and extend takes models of text or images")
     if bool(found.text_parts) != (image_size is None):
         wanted = "text, so give --length" if found.text_parts else "images, so give --image-size"
         raise ValueError(f"{source.name} takes {wanted}")
     method = methods.check_method(found, methods.methods_for(found)[0] if method is None else method)
     methods.check_trained_length(found, trained_length)
 
-    if image_size is None:
+    if found.image_size is None:
         before = found.text_parts[0].length
         _check_length(found, size, method, replace_scaling, trained_length)
         change = methods.lengthen(found, source.config, method, size, trained_length)
         documents = limits.with_length(source, before, size)
     else:
-        before = (found.parts[""].image_size or (None,))[0]
+        before = found.image_size[0]
         change = methods.enlarge(found, source.config, size)
         documents = limits.with_image_size(source, size)
     notes = [*found.warnings, *change.notes, *_notes(found, source, method)]

@@ -115,9 +115,7 @@ def _disagreements(model: Model, checkpoint: Checkpoint) -> Iterator[str]:
         for who, where, limit in limits.text_limits(checkpoint):
             if length is not None and limit != length:
                 yield f"{who} allows {limit:,} tokens ({where}), but the model has {length:,} positions"
-        return
-    own, given = model.parts[""].image_size, limits.processed_size(checkpoint)
-    if own is not None and given is not None and own != given:
+    elif (own := model.image_size) and (given := limits.processed_size(checkpoint)) and own != given:
         yield f"the image processor gives {given[0]} x {given[1]} pixels, but the table is for {own[0]} x {own[1]}"
 
 

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
@@ -54,6 +53,10 @@ class Model:
     config: Config  # the text model's, where that is nested
     parts: dict[str, Part]
     warnings: list[str]
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        return next(iter(self.parts.values())).image_size
 
     @property
     def text_parts(self) -> list[Part]:
@@ -239,5 +242,7 @@ def _choose(model: Model, part: str | None, layer_type: str | None) -> Part:
 
 
 def _lookup(config: Config, dotted: str, default: Any) -> Any:
-    found: Any = reduce(lambda at, key: at.get(key) if isinstance(at, Mapping) else None, dotted.split("."), config)  # type: ignore[arg-type, return-value]
+    found: Any = config
+    for key in dotted.split("."):
+        found = found.get(key) if isinstance(found, Mapping) else None
     return default if found is None else found

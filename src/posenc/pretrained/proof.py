@@ -95,10 +95,10 @@ def _run_text(network: Any, model: Model, length: int, report: Report) -> Tensor
             report(_TASK, done, length)
         return logits
     inputs = {"input_ids": ids[None]}
-    if len(model.text_parts) < len(model.parts):
+    if config.is_encoder_decoder and len(model.text_parts) < len(model.parts):
         frames = 2 * config.max_source_positions  # Whisper's convolutions halve them
         inputs = {"input_features": torch.zeros(1, config.num_mel_bins, frames, device=device, dtype=network.dtype)}
-    if "encoder" in model.parts and "decoder" in model.parts:
+    if config.is_encoder_decoder and "decoder" in model.parts:
         inputs["decoder_input_ids"] = ids[None]
     # Without its head, whose logits for every token could take more memory than all the rest.
     return network.base_model(**inputs)[0]  # type: ignore[no-any-return]
