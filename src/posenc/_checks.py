@@ -20,7 +20,7 @@ Choice = TypeVar("Choice", bound=str)
 
 def integer(name: str, value: Any, low: int = -MAX_POSITION, high: int = MAX_POSITION) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if torch.jit.is_tracing() and isinstance(value, Tensor):  # how torch.jit.trace passes a size
+        if torch._C._is_tracing() and isinstance(value, Tensor):  # how torch.jit.trace passes a size
             return value  # type: ignore[return-value]
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, but got {describe(value)}")
@@ -39,12 +39,12 @@ def width(name: str, value: Any) -> int:
 def number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, but got {describe(value)}")
-    if not -math.inf < value < math.inf:
+    if not -math.inf < (real := float(value)) < math.inf:
         raise ValueError(f"{name} must be finite, but got {value}")
-    if value <= above or value < least:
-        limit = f"above {above:g}" if value <= above else f"at least {least:g}"
+    if real <= above or real < least:
+        limit = f"above {above:g}" if real <= above else f"at least {least:g}"
         raise ValueError(f"{name} must be {limit}, but got {value}")
-    return float(value)
+    return real
 
 
 def probability(name: str, value: Any) -> float:

@@ -59,7 +59,7 @@ class PositionalEncoding(Sinusoidal):
         """The `(1, max_len, d_model)` table, made afresh, with the dtype and device that a buffer would have."""
         return self.table(self.max_len, dtype=self._home.dtype)[None]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (key := prefix + "pe") in state_dict:
             if problem := self._problem_with(_checks.floats(key, state_dict[key]).detach()):
                 raise TableMismatchError(f"cannot load {key!r} of shape {tuple(state_dict[key].shape)}: {problem}")

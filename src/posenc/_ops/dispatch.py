@@ -28,7 +28,7 @@ def add_sinusoid(x: Tensor, angles: Angles, layout: str, seq_axis: int, input_sc
         waves = reference.sinusoid(angles, x.shape[seq_axis], x.shape[-1], layout, working_dtype(x.dtype))
         return reference.add(x, reference.align(waves, x.ndim, seq_axis), input_scale)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Add.apply(x, engine, angles, layout, seq_axis, input_scale)  # type: ignore[no-any-return]
+        return _Add.apply(x, engine, angles, layout, seq_axis, input_scale)  # type: ignore[no-any-return, no-untyped-call]
     return _add(x, engine, angles, layout, seq_axis, input_scale)
 
 
@@ -66,7 +66,7 @@ def _rotate(
         cos, sin = reference.cos_sin(source, xs[0].shape[seq_axis], working_dtype(xs[0].dtype))
         return [reference.rotate(x, cos, -sin if inverse else sin, interleaved, seq_axis) for x in xs]
     if (xs[0].requires_grad or xs[-1].requires_grad) and torch.is_grad_enabled():
-        return _Rotate.apply(engine, source, interleaved, seq_axis, inverse, *xs)  # type: ignore[no-any-return]
+        return _Rotate.apply(engine, source, interleaved, seq_axis, inverse, *xs)  # type: ignore[no-any-return, no-untyped-call]
     xs, outs = zip(*map(_with_output, xs), strict=True)
     engine.rotate(xs, outs, source, interleaved, seq_axis, inverse)
     return outs

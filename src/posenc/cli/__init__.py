@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from posenc.cli import info
+from posenc.cli import compare, explain, info, order, plot, pretrained, table
 from posenc.cli._output import fail
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -20,7 +20,18 @@ def _describe() -> None:
     """Show, compare and extend position encodings."""
 
 
-app.command()(info.info)
+for command in (
+    explain.explain,
+    order.order,
+    plot.plot,
+    table.table,
+    compare.compare,
+    pretrained.inspect,
+    pretrained.evaluate,
+    pretrained.extend,
+    info.info,
+):
+    app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

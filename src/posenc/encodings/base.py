@@ -116,7 +116,7 @@ class Encoding(nn.Module):
         moved = fn(self._home)
         self._home = torch.empty(0, dtype=moved.dtype, device=_real(moved.device))
         self._move_constants()
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class Additive(Encoding):

@@ -1,6 +1,6 @@
 """A table of position vectors, trained with the model."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,7 @@ class Learned(Additive):
             Learned(max_length=2048, dim=64)
         """
         old, append = self.weight.detach(), _checks.choice("method", method, Method) == "append"
-        options = self._options | {"max_length": max_length}
+        options: dict[str, Any] = self._options | {"max_length": max_length}
         new = Learned(**options, device=old.device if append else "meta", dtype=old.dtype)
         if not append:
             new.weight = nn.Parameter(functional.resize_table(old, max_length, start=self.start))

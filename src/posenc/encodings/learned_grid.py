@@ -28,6 +28,7 @@ class LearnedGrid(Additive):
     """
 
     shape: tuple[int, ...]
+    axes: int
     dim: int
     prefix_tokens: int
     weight: Tensor
@@ -44,6 +45,7 @@ class LearnedGrid(Additive):
         super().__init__()
         self._fix(
             shape=grids.grid_shape(shape),
+            axes=len(shape),
             dim=_checks.width("dim", dim),
             prefix_tokens=_checks.integer("prefix_tokens", prefix_tokens, 0),
         )
@@ -68,7 +70,7 @@ class LearnedGrid(Additive):
 
         For a table of its own at the new shape, pass the result's `weight` to `from_weight`.
         """
-        return _Resized(self, grids.grid_shape(shape, len(self.shape)), mode, antialias)
+        return _Resized(self, grids.grid_shape(shape, self.axes), mode, antialias)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         return grids.add_grid_rows(
@@ -94,7 +96,7 @@ class _Resized(LearnedGrid):
         Additive.__init__(self)
         _checks.elements("a table", *shape, source.dim)
         self.source = source
-        self._fix(shape=shape, dim=source.dim, prefix_tokens=source.prefix_tokens)
+        self._fix(shape=shape, axes=source.axes, dim=source.dim, prefix_tokens=source.prefix_tokens)
         self._fix(mode=_checks.choice("mode", mode, Resampling), antialias=_checks.flag("antialias", antialias))
 
     @property

@@ -40,6 +40,7 @@ class MultiAxisRotary(Rotating):
         torch.Size([1, 4, 6, 16])
     """
 
+    axes: int
     sections: int | tuple[int, ...]
     assignment: Assignment
     base: float

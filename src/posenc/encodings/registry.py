@@ -23,7 +23,7 @@ _SCHEMES: dict[str, tuple[Callable[..., Encoding], tuple[str, ...]]] = {
     "alibi": (ALiBi, ("num_heads",)),
     "t5": (T5Bias, ("num_heads", "bidirectional")),
 }
-SCHEMES = tuple(_SCHEMES)
+SCHEMES: tuple[str, ...] = tuple(_SCHEMES)
 
 
 def build(

@@ -1,6 +1,7 @@
 """T5's learned relative bias."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,8 @@ class T5Bias(RelativeBias):
     def shard(self, rank: int, world_size: int) -> "T5Bias":
         """A module with a copy of one rank's columns, where heads are split across ranks in equal runs."""
         columns = self.weight.detach()[:, self._heads_of(rank, world_size)]
-        new = T5Bias(**self._options | {"num_heads": columns.shape[1]}, device="meta")
+        options: dict[str, Any] = self._options | {"num_heads": columns.shape[1]}
+        new = T5Bias(**options, device="meta")
         new.weight = nn.Parameter(columns.clone(memory_format=torch.contiguous_format), self.weight.requires_grad)
         return new
 

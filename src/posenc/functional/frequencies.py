@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class Frequencies:
                 "frequencies are constants and would get no gradient; detach them, or compute cos and sin "
                 "yourself and pass them to functional.rotate"
             )
-        given = values.tolist() if hasattr(values, "tolist") else values
+        given: Any = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(given, Sequence) or not given:
             raise ValueError(f"frequencies must list one number for each pair, but got {given!r}")
         #: The width of a position's coordinates, or None where a position is one number.

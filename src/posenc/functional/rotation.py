@@ -115,7 +115,7 @@ def convert_layout(
     order = torch.arange(head_dim, device=weight.device)
     if _checks.choice("source", source, PairLayout) != _checks.choice("target", target, PairLayout):
         order = torch.cat((order[:width].view((-1, 2) if target == "half" else (2, -1)).T.flatten(), order[width:]))
-    return weight.unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
+    return torch.unflatten(weight, 0, (-1, head_dim))[:, order].flatten(0, 1)
 
 
 def _length(length: int | None) -> int | None:

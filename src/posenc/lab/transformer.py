@@ -107,6 +107,7 @@ class Transformer(nn.Module):
 
         x = self.narrow(self.encoding.embed(self.embedding(tokens), positions, offset=offset))
         for index, layer in enumerate(self.layers):
+            assert isinstance(layer, _Layer)
             q, k, v = layer.project(x)
             q, k = self.encoding.rotate(q, k, positions, offset=offset, length=length)
             if past.length:
@@ -137,8 +138,8 @@ class _Layer(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each `(batch, heads, seq, head_dim)`."""
-        qkv: Tensor = self.qkv(x)
-        return qkv.unflatten(-1, (3, self.num_heads, qkv.shape[-1] // (3 * self.num_heads))).transpose(1, 3).unbind(2)
+        qkv: Tensor = self.qkv(x).unflatten(-1, (3, self.num_heads, -1))
+        return qkv.transpose(1, 3).unbind(2)
 
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended.transpose(1, 2).flatten(2))

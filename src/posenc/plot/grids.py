@@ -30,15 +30,14 @@ def patch_similarity(
         raise TypeError(
             f"{type(encoding).__name__} is not on a grid; use SinusoidalGrid, LearnedGrid or MultiAxisRotary"
         )
-    own_shape = encoding.shape if isinstance(encoding, posenc.LearnedGrid) else None
-    shape = grid_shape(shape or (own_shape or (14, 14))[-2:], 2)
+    shape = grid_shape(shape or getattr(encoding, "shape", (14, 14))[-2:], 2)
     patch = grid_shape(patch or (shape[0] // 2, shape[1] // 2), 2, least=0)
     for name, index, size in zip(("row", "column"), patch, shape, strict=True):
         _checks.integer(f"the {name} of patch", index, 0, size - 1)
 
     @torch.no_grad()
     def vectors(cells: Tensor) -> Tensor:
-        cells = torch.nn.functional.pad(cells, ((len(own_shape) if own_shape else encoding.axes) - 2, 0))
+        cells = torch.nn.functional.pad(cells, (encoding.axes - 2, 0))
         if isinstance(encoding, posenc.MultiAxisRotary):
             return torch.cat(encoding.cos_sin(cells), -1)
         return encoding.encode(cells).cpu().float()

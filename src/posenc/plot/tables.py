@@ -111,7 +111,7 @@ def _vectors(source: Source, positions: Tensor) -> Tensor:
         return table[positions].cpu().float()
     if isinstance(source, posenc.Rotary):
         return torch.stack(source.cos_sin(positions)[::-1], -1).flatten(1).float()
-    if hasattr(source, "axes") or hasattr(source, "shape") or not callable(encode := getattr(source, "encode", None)):
+    if hasattr(source, "axes") or not callable(encode := getattr(source, "encode", None)):
         raise ValueError(
             f"{type(source).__name__} has no vector for each position along a line; "
             "plot biases for a relative bias, or patch similarity for a grid"
