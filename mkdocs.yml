@@ -1,0 +1,31 @@
+site_name: posenc
+theme: readthedocs
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - why-positions.md
+  - wiring.md
+  - choosing.md
+  - Schemes: [additive.md, rotary.md, biases.md, grids.md]
+  - Commands: [commands.md, compare.md, pretrained.md]
+  - guarantees.md
+  - training-stacks.md
+  - performance.md
+  - gpu.md
+  - architecture.md
+  - reference.md
+markdown_extensions: [tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 2
+            docstring_options: { warn_missing_types: false }
