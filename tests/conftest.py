@@ -6,10 +6,10 @@ that must be there: one that is missing fails its tests, and is never skipped.
 
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import posenc
 
@@ -22,10 +22,16 @@ if DEVICE == "cpu":
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the tests that run on a GPU do not need it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if DEVICE != "cpu":
+        items[:] = [item for item in items if "device" in item.fixturenames or "triton" in item.path.name]
 
 
 @pytest.fixture(autouse=True)

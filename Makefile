@@ -1,0 +1,69 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNELS := $(wildcard src/posenc/_ops/csrc/*)
+
+.PHONY: demo test lint docs pictures bench test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
+
+demo: .venv/installed
+	$(BIN)/posenc explain "the cat sat" --dim 4
+	@echo
+	$(BIN)/python examples/long_sequence.py
+	@echo
+	$(BIN)/posenc order --train
+
+test: .venv/developer
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: .venv/developer
+	$(BIN)/mkdocs build --strict --quiet
+
+pictures: .venv/developer
+	$(BIN)/python docs/make_pictures.py
+
+bench: .venv/developer
+	$(BIN)/python -m benchmarks
+
+test-pretrained test-huge: test-%: .venv/developer
+	$(BIN)/pytest -q -rs -m $*
+
+test-graphs: .venv/developer
+	$(BIN)/pytest -q -n 2 -m graphs
+
+# Needs GCC on Linux. Python itself leaks at exit, so leak detection is off.
+test-sanitizers: .venv/developer
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/posenc build/sanitized/
+	gcc -O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fopenmp -fPIC -shared \
+		-Wall -Wextra -Werror -Wno-psabi -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(filter %.c,$(KERNELS)) -lm -o build/sanitized/posenc/_ops/_kernels.abi3.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys tests/_ops/test_cpu.py
+
+test-install: .venv/developer
+	$(BIN)/python -m tests.installs
+
+# These two install nothing: they use the Python, torch and Triton of the machine that has the card.
+test-gpu:
+	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs tests/test_promises.py tests/test_positions.py \
+		tests/encodings tests/functional tests/lab/test_transformer.py tests/_ops/test_triton*.py
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(KERNELS) | $(BIN)/python
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/developer: .venv/installed
+	$(INSTALL) --group dev --editable ".[plot,hf]"
+	touch $@
