@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parent.parent
+FSDP_RUNS_ON_CPU = torch.__version__ >= "2.7"
 
 
 def python(*arguments, cwd=ROOT, **environment):

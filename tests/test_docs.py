@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 
-from tests.processes import ROOT, torchrun
+from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
 BLOCK = re.compile(r"(<!-- needs a GPU -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -31,6 +31,8 @@ def test_page(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(script, capsys):
     if script.name.startswith("torchrun"):
+        if not FSDP_RUNS_ON_CPU:
+            pytest.skip("FSDP2 needs a GPU in this release of torch")
         print(torchrun(script))
     else:
         runpy.run_path(str(script))

@@ -14,6 +14,7 @@ from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 
 import posenc
+from tests.processes import FSDP_RUNS_ON_CPU
 from tests.schemes import CALLABLE, DIM, HEAD_DIM, HEADS, SCHEMES, Block, place
 
 
@@ -117,12 +118,14 @@ if __name__ == "__main__":
     chunks = torch.arange(12).view(4, 3)
     for name in SCHEMES:
         ddp(name)
-        fsdp(name)
+        if FSDP_RUNS_ON_CPU:
+            fsdp(name)
         if name in CALLABLE:
             split_sequence(name, chunks.view(2, 6))
             split_sequence(name, chunks[[0, 3, 1, 2]].view(2, 6))
         elif name != "none":
             split_heads(name)
         (folder / f"{name}.{rank}.passed").touch()
-    sinusoidal_start_under_fsdp()
+    if FSDP_RUNS_ON_CPU:
+        sinusoidal_start_under_fsdp()
     dist.destroy_process_group()

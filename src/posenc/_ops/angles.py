@@ -73,7 +73,7 @@ def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:
         return _fractional_radians(turns, positions, offset, dtype)
     else:
         whole = positions if type(offset) is int and offset == 0 else positions + offset
-    return _dot(whole, turns[:, 0]).to(dtype).mul_(RADIANS_PER_PHASE)
+    return _dot(whole, turns[:, 0]).to(dtype) * RADIANS_PER_PHASE
 
 
 def _fractional_radians(turns: Tensor, positions: Tensor, offset: int, dtype: torch.dtype) -> Tensor:

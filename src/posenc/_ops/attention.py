@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -22,6 +23,7 @@ Bias = Callable[[Tensor, torch.dtype], Tensor]
 VIEW_QUERIES = 256  # in a block whose bias is only a view
 CPU_SCORES = 2**22  # in a block whose bias or mask is written out
 ACCELERATOR_SCORES = 2**27
+FEWEST_QUERIES = 16  # in any block; fewer would spend their time reading keys
 
 
 class Rules(NamedTuple):
@@ -56,23 +58,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         return _block(q, k, v, None, 0, queries, rules)
 
     line = _line(q, keys, rules)
-    learning = torch.is_grad_enabled() and (
-        q.requires_grad or k.requires_grad or v.requires_grad or _bias_needs_gradient(q, line, rules)
-    )
-    fused = _reads_view(q, k, v, line, rules)
-    if fused:
+    if queries <= FEWEST_QUERIES:
+        return _block(q, k, v, line, 0, queries, rules)
+    if fused := _reads_view(q, k, v, line, rules):
         step = VIEW_QUERIES if rules.causal else queries
     elif rules.bias is None and not rules.causal and rules.documents is None:
         step = queries  # the caller's mask goes to SDPA as it is
     else:
-        step = max(1, (CPU_SCORES if q.is_cpu else ACCELERATOR_SCORES) // (batch * (heads if rules.bias else 1) * keys))
-        step = max(step, 16)  # fewer queries would spend their time reading keys
+        scores = batch * (heads if rules.bias else 1) * keys
+        step = max(FEWEST_QUERIES, (CPU_SCORES if q.is_cpu else ACCELERATOR_SCORES) // scores)
     if step >= queries:
         return _block(q, k, v, line, 0, queries, rules)
 
     # The longest block goes first, so that the others fit in the memory it frees.
     blocks = reversed(list(zip(range(0, queries, step), q.split(step, 2), strict=True)))
-    if learning:
+    if torch.is_grad_enabled():
         # A block that wrote its bias out computes it again in the backward pass, instead of keeping it.
         run = _block if fused else _recomputed_block
         return torch.cat([run(part, k, v, line, first, queries, rules) for first, part in blocks][::-1], 2)
@@ -93,18 +93,12 @@ def _line(q: Tensor, keys: int, rules: Rules) -> Tensor | None:
     return line
 
 
-def _bias_needs_gradient(q: Tensor, line: Tensor | None, rules: Rules) -> bool:
-    if line is not None or rules.bias is None or rules.positions is None:
-        return line is not None and line.requires_grad
-    return rules.bias(rules.positions[:, :1], working_dtype(q.dtype)).requires_grad
-
-
 def _reads_view(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, rules: Rules) -> bool:
     """Whether SDPA's fused CPU kernel will take the bias as a view. Its fallback writes out every score."""
-    if line is None or line.requires_grad or rules.mask is not None or rules.documents is not None or rules.dropout:
+    if line is None or rules.mask is not None or rules.documents is not None or not q.is_cpu:
         return False
-    adjacent = q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
-    return q.is_cpu and adjacent and q.shape[-1] == v.shape[-1] and torch.backends.cuda.flash_sdp_enabled()
+    choice = torch._fused_sdp_choice(q, k, v, line[None, :, :1, None], rules.dropout, enable_gqa=True)
+    return choice == SDPBackend.FLASH_ATTENTION.value
 
 
 def _recomputed_block(*arguments: object) -> Tensor:

@@ -40,8 +40,8 @@ def holds(condition: Tensor, message: str) -> bool:
     On the CPU the answer comes back, so that the caller can raise an error with the numbers in it. Elsewhere a failure
     is an asynchronous assert with `message`.
     """
-    if not is_compiling() and _C._functorch.is_functorch_wrapped_tensor(condition):
-        condition = torch.func.debug_unwrap(condition)  # under vmap, check the whole batch at once
+    while not is_compiling() and _C._functorch.is_functorch_wrapped_tensor(condition):
+        condition = _C._functorch.get_unwrapped(condition)  # under vmap, check the whole batch at once
     if condition.is_cpu and not is_compiling() and not _C._len_torch_dispatch_stack():
         return bool(condition.all())
     torch._assert_async(condition.all(), message)
