@@ -43,17 +43,12 @@ def enter(schemes: Sequence[str] | Mapping[str, Recipe], settings: Settings) -> 
 
 def new_model(make: Callable[[], posenc.Encoding], settings: Settings, seed: int, *, num_layers: int) -> Transformer:
     """The encoding draws from a stream of its own, so the shared weights depend on the seed and on nothing else."""
-    torch.manual_seed(2 * seed + 1)
-    encoding = make()
-    torch.manual_seed(2 * seed)
-    return Transformer(
-        VOCABULARY,
-        dim=settings.dim,
-        num_heads=settings.num_heads,
-        num_layers=num_layers,
-        encoding=encoding,
-        causal=True,
-    )
+    with torch.device("cpu"):  # so that every device starts from the same weights too
+        torch.manual_seed(2 * seed + 1)
+        encoding = make()
+        torch.manual_seed(2 * seed)
+        sizes = {"dim": settings.dim, "num_heads": settings.num_heads, "num_layers": num_layers}
+        return Transformer(VOCABULARY, encoding=encoding, causal=True, **sizes)
 
 
 def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Rotary | None:

@@ -65,8 +65,9 @@ def compare(
     scratch = team.lead(partial(folder.check, sources))
 
     gpus = range(torch.cuda.device_count()) if team.size == 1 else [team.device]
-    with torch.random.fork_rng(gpus if team.device.type == "cuda" else []), torch.device("cpu"), torch.enable_grad():
-        contestants = enter(schemes, settings)
+    with torch.random.fork_rng(gpus if team.device.type == "cuda" else []), torch.enable_grad():
+        with torch.device("cpu"):
+            contestants = enter(schemes, settings)
         with open_corpus(sources, settings, encoding=encoding, scratch=None if team.rank else scratch) as corpus:
             if team.lead(lambda: corpus.text.sha256) != corpus.text.sha256:
                 raise ValueError(f"rank {team.rank} read another text than rank 0; give every machine the same files")

@@ -1,6 +1,7 @@
 """From runs to scores over seeds, and to sentences that claim no more than the scores show."""
 
 import dataclasses
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -53,14 +54,14 @@ def _ranking(comparison: Comparison, leaders: Sequence[list[str]]) -> Iterator[s
         yield "One seed shows no spread, so no winner is named; --seeds 3 would show which differences are noise."
     for multiple, names in zip(MULTIPLES, leaders, strict=True):
         if len(names) == 1:
-            yield f"At {multiple}×, {names[0]} has the lowest loss, by more than the spread between seeds."
+            yield f"At {multiple}×, {_listed(names)} has the lowest loss, by more than the spread between seeds."
         elif names:
             yield f"At {multiple}× there is no winner: {_listed(names)} are within the spread between seeds."
 
 
 def _reach(scores: Sequence[Score]) -> Iterator[str]:
     rises = {
-        score.scheme: last - first
+        score.scheme: round(last - first, 2)
         for score in scores
         if (first := score.means[0]) is not None and (last := score.means[-1]) is not None
     }
@@ -88,4 +89,5 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
+    names = [re.sub(r"^none\b", '"none"', name) for name in names]  # or it reads as "no scheme"
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
