@@ -96,8 +96,9 @@ def evaluate(
         trained_length: the model's original length, where the config does not tell the truth about it.
 
     Examples:
-        >>> evaluate("distilbert/distilgpt2", Path("book.txt"), length=2048).scores[0].method  # doctest: +SKIP
-        'sliding window'
+        >>> found = evaluate("distilbert/distilgpt2", Path("book.txt"), length=1100, methods=[])  # doctest: +SKIP
+        >>> [score.method for score in found.scores]  # doctest: +SKIP
+        ['sliding window', 'unchanged']
     """
     length = _checks.integer("--length", length, 2, 2**31)
     ranges = _ranges(length, _checks.integer("--buckets", buckets, 1))
