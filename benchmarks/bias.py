@@ -23,14 +23,16 @@ def scheme(name: str) -> posenc.Encoding:
     return posenc.build(name, dim=HEADS * 64, num_heads=HEADS, causal=True)
 
 
-def dense(name: str, q: Tensor, k: Tensor, v: Tensor) -> Work:
-    """The bias from x-transformers, which keeps ALiBi's between calls, then its causal mask and SDPA."""
+def dense(name: str, q: Tensor, k: Tensor, v: Tensor, *, cached: bool) -> Work:
+    """The bias from x-transformers, then a causal mask and SDPA. It can keep ALiBi's from one call to the next."""
     from x_transformers.x_transformers import AlibiPositionalBias, RelativePositionBias
 
     module = AlibiPositionalBias(HEADS) if name == "alibi" else RelativePositionBias(1.0, causal=True, heads=HEADS)
     queries, keys = q.shape[2], k.shape[2]
 
     def work() -> Tensor:
+        if name == "alibi" and not cached:
+            module.bias = None
         bias = module(queries, keys)[None]
         if queries > 1:
             bias = bias.masked_fill(torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1), -math.inf)
@@ -54,8 +56,10 @@ def forwards() -> Iterator[tuple[str, dict[str, Work]]]:
             contenders = {
                 "posenc": partial(scheme(name).attend, q, k, v, causal=True),
                 "plain SDPA": partial(scaled_dot_product_attention, q, k, v, is_causal=queries > 1),
-                "dense bias": dense(name, q, k, v),
+                "dense bias": dense(name, q, k, v, cached=False),
             }
+            if name == "alibi":
+                contenders["the same, cached"] = dense(name, q, k, v, cached=True)
             if queries == 4096:
                 contenders["compiled FlexAttention"] = flex(name, q, k, v)
             yield f"{name}, {keys:,} {'tokens' if queries > 1 else 'keys, one decode step'}", contenders

@@ -127,7 +127,9 @@ def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, first: int, que
         allowed = allowed | blind
 
     backwards = line is not None and count > 1
-    if line is not None:
+    if line is not None and queries == 1:
+        bias = line[None, :, None]
+    elif line is not None:
         start = queries - first - count
         bias = line[None, :, start : start + count + keys - 1].unfold(-1, keys, 1)
     elif rules.bias is not None:
@@ -152,8 +154,13 @@ def _both(allowed: Tensor | None, also: Tensor) -> Tensor:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules, is_causal: bool = False) -> Tensor:
     group = q.shape[1] // k.shape[1]
-    if group != 1 and mask is not None and not q.is_cpu:  # CUDA's memory-efficient kernel has no grouped heads
-        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    if not q.is_cpu and (mask is not None or q.dtype == torch.float32):
+        # These calls go to CUDA's memory-efficient kernel. It has no grouped heads, and its backward pass can fault
+        # when only the bias needs a gradient.
+        if group != 1:
+            k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+        if mask is not None and mask.requires_grad and not q.requires_grad and not transformed():
+            q = q.detach().requires_grad_()
     grouped = True if group != 1 else False  # noqa: SIM210 - a symbolic comparison is not a bool
     out = scaled_dot_product_attention(q, k, v, mask, rules.dropout, is_causal, scale=rules.scale, enable_gqa=grouped)
     # Export records views that rely on SDPA's strides, which the ONNX converter then changes.

@@ -17,6 +17,9 @@ from posenc.scaling import DynamicNTK, LongRoPE, Scaling
 
 Matrix = Sequence[Sequence[float | Decimal]]
 
+# A CUDA graph reads these at every replay, so they must outlive their place in the cache of `_stretched`.
+_CAPTURED: dict[int, Tensor] = {}
+
 
 class Frequencies:
     """Radians per position for each pair of channels, held exactly. Make one outside `torch.compile` and pass it in.
@@ -98,7 +101,12 @@ class _ByLength(Frequencies):
         length = offset + count if length is None else length
         if torch.compiler.is_compiling() or type(length) is not int:
             return self._in_graph(length).to(x.device)
-        return (self._at(length, remember=False) if tracer(x) else self._at(length)).beside(x)
+        if tracer(x):
+            return self._at(length, remember=False).beside(x)
+        turns = self._at(length).beside(x)
+        if x.is_cuda and capturing(x):
+            _CAPTURED[id(turns)] = turns
+        return turns
 
     def _at(self, length: int, remember: bool = True) -> Constant:
         if length <= self.rule.original_length:
