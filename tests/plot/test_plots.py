@@ -25,6 +25,12 @@ def test_heatmap_shows_the_table_centred_on_zero():
         assert axes.images[0].get_clim() == (-table.max(), table.max())
 
 
+def test_outliers_do_not_bleach_a_heatmap():
+    table = torch.rand(50, 50)
+    table[0, 0] = 100
+    assert plot.heatmap(table).axes[0].images[0].get_clim()[1] < 1
+
+
 def test_long_lengths_are_sampled():
     axes = plot.similarity(posenc.Sinusoidal(8), 2**30).axes[0]
     assert drawn(axes).shape == (512, 512)

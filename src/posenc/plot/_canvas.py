@@ -50,14 +50,22 @@ def shades(count: int) -> list[Any]:
 
 
 def show_signed(ax: Axes, values: Tensor, rows: Tensor, columns: Tensor, label: str) -> None:
-    """A matrix, sampled at `rows` and `columns`, in colours centred on zero."""
-    limit = float(values.nan_to_num(0, 0, 0).abs().max()) or 1
+    """A matrix, sampled at `rows` and `columns`, in colours centred on zero.
+
+    Trained tables have a few huge entries that would bleach the rest. Those go off the scale, as its arrows then show.
+    """
+    sizes = values.nan_to_num(0, 0, 0).abs()
+    largest, usual = float(sizes.max()), float(sizes.quantile(0.99))
+    clipped = largest > 2 * usual > 0
+    limit = usual if clipped else largest or 1
     width, height = (float(at[1]) if len(at) > 1 else 1 for at in (columns, rows))
     extent = (-0.5, len(columns) * width - 0.5, len(rows) * height - 0.5, -0.5)
-    image = ax.imshow(values, DIVERGING, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest", extent=extent)
+    image = ax.imshow(
+        values.numpy(), DIVERGING, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest", extent=extent
+    )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    figure_of(ax).colorbar(image, ax=ax, label=label)
+    figure_of(ax).colorbar(image, ax=ax, label=label, extend="both" if clipped else "neither")
 
 
 def check_output(path: Path, *, overwrite: bool = False) -> None:
