@@ -1,7 +1,7 @@
 """Whether word order reaches a model: "lion kills tiger" against "tiger kills lion"."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import posenc
 from posenc import _checks
+from posenc._progress import Report, silent
 from posenc.lab.transformer import Transformer
 
 DIM = 32
@@ -66,7 +67,7 @@ def who_did_it(
     *,
     steps: int = 100,
     seed: int = 0,
-    report: Callable[[str, int, int], None] | None = None,
+    report: Report = silent,
 ) -> dict[str, Accuracy]:
     """Train a mean-pooled encoder for each scheme to say whether the cat or the dog did it, in "lion chases wolf".
 
@@ -90,8 +91,7 @@ def who_did_it(
             with torch.no_grad():
                 accuracy = float((_answers(model, held_out[0]).argmax(-1) == held_out[1]).double().mean())
             last_miss = step if accuracy < 1 else last_miss
-            if report:
-                report("training", done * steps + step, len(models) * steps)
+            report("training", done * steps + step, len(models) * steps)
         results[scheme] = Accuracy(accuracy, last_miss + 1 if accuracy == 1 else None)
     return results
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import posenc
 from posenc import _checks, _files
+from posenc._progress import Report, silent
 
 BLOCK_VALUES = 2**20
 _SAFETENSORS_DTYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"}
@@ -25,9 +26,9 @@ def write_table(
     offset: int = 0,
     dtype: torch.dtype = torch.float32,
     overwrite: bool = False,
-    report: Callable[[str, int, int], None] | None = None,
+    report: Report = silent,
 ) -> int:
-    """Write `encoding.table(length)` as .npy, .safetensors (one tensor, `table`) or .csv (no header), in bounded memory.
+    """Write `encoding.table(length)` as .npy, .safetensors (one tensor, `table`) or .csv (no header), in blocks.
 
     The file is complete or absent. Returns its size in bytes.
 
@@ -56,7 +57,7 @@ def write_table(
         file.write(header)
         for first in range(0, length, step):
             file.write(block(first, min(step, length - first)))
-            if report and length > step:
+            if length > step:
                 report(path.name, min(first + step, length), length)
         return file.tell()
 

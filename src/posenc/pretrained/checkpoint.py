@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,17 +16,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from posenc import _extras
+from posenc._progress import Report, silent
 
-Report = Callable[[str, int, int], None]
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _TIMEOUT = 20  # seconds
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".md", "")
-
-
-def silent(task: str, done: int, total: int) -> None:
-    """The `report` of a caller who gives none."""
 
 
 class Checkpoint:

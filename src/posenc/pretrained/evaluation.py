@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from posenc import _checks, _extras, _text
+from posenc._progress import Report, silent
 from posenc.pretrained import limits, running
 from posenc.pretrained import methods as ways
-from posenc.pretrained.checkpoint import Checkpoint, Report, silent
+from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import WRAPPERS
 from posenc.pretrained.methods import Change
 from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights

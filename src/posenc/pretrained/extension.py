@@ -2,10 +2,8 @@
 
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from posenc import _checks, _extras, _files
+from posenc._progress import Report, silent
 from posenc.pretrained import limits, methods, proof
-from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint, Report, silent
+from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.methods import Change
 from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
@@ -87,7 +86,7 @@ def extend(
     if (length is None) == (image_size is None):
         raise ValueError("give either --length, in tokens, or --image-size, in pixels")
     size = _checks.integer("--length" if image_size is None else "--image-size", length or image_size or 0, 1, 2**31)
-    _check_output(output := Path(output).expanduser())
+    _files.check_new_folder(output := Path(output).expanduser())
     if check:
         _extras.require("transformers")
         device = check_device(device)
@@ -117,7 +116,7 @@ def extend(
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
     source.fetch()
-    with _new_folder(output) as partial:
+    with _files.atomic_folder(output) as partial:
         changed = _write(source, partial, documents, change, report)
         ran = proof.run(partial, size, torch.device(device), report) if check else None
     encodings = {
@@ -125,12 +124,6 @@ def extend(
     }
     left_out = sorted(set(source.files) - set(source.standard_files()))
     return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes)
-
-
-def _check_output(output: Path) -> None:
-    if os.path.lexists(output):
-        raise FileExistsError(f"{output} already exists, and extend never changes what is there; name a new folder")
-    _files.check_writable(output)
 
 
 def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:
@@ -155,22 +148,6 @@ def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
         yield "auto_map is dropped from the config, since the code that it names is not copied"
     if source.cached_only:
         yield "the hub was out of reach, so only the files in its cache were copied"
-
-
-@contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `path`. It becomes `path` if the block succeeds, and is removed if not."""
-    partial = path.with_name(f".posenc-{secrets.token_hex(6)}.partial")
-    partial.mkdir()
-    try:
-        yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-        _check_output(path)  # the work may have taken long
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write(source: Checkpoint, folder: Path, documents: limits.Files, change: Change, report: Report) -> list[str]:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from posenc._progress import Report, silent
 from posenc.encodings import ALiBi, Encoding, Learned, LearnedGrid, Rotary, Sinusoidal, T5Bias
 from posenc.pretrained import limits
-from posenc.pretrained.checkpoint import Checkpoint, Report, silent
+from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import Table
 from posenc.pretrained.parts import Model, Part, describe_checkpoint, with_weights
 from posenc.pretrained.tables import Identity, first_untrained, identify

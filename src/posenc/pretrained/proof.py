@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from posenc._progress import Report
 from posenc.encodings import Rotary
 from posenc.pretrained import limits, running
-from posenc.pretrained.checkpoint import Checkpoint, Report
+from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import WRAPPERS
 from posenc.pretrained.parts import Model, describe_checkpoint, with_weights
 

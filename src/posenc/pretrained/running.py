@@ -1,7 +1,6 @@
 """Loading a checkpoint into transformers and running it, quietly and with none of its own code."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from logging import CRITICAL
@@ -78,13 +77,11 @@ def load_tokenizer(folder: Path) -> Any:
 
 def logits_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[tuple[int, Tensor]]:
     """Feed a causal model through its cache. Yield how many tokens are done, and the new logits from `first` on."""
-    # Python 3.10 gets no transformers new enough to call it `cache`.
-    name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-    cache: dict[str, Any] = {}
+    cache = None
     for start in range(0, len(ids), CHUNK):
         end = min(start + CHUNK, len(ids))
         wanted = max(end - max(start, first), 0)
         with torch.inference_mode():
-            out = network(input_ids=ids[None, start:end], use_cache=True, logits_to_keep=max(wanted, 1), **cache)
-        cache = {name: out[name]}
+            out = network(input_ids=ids[None, start:end], use_cache=True, logits_to_keep=max(wanted, 1), cache=cache)
+        cache = out.cache
         yield end, out.logits[0, :wanted]
