@@ -54,4 +54,4 @@ class Block(torch.nn.Module):
         at = place(self.pe, x.shape[1], positions)
         v = self.pe.embed(x, at)[..., -DIM:].unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
         q, k = self.pe.rotate(v, v[:, :1], at, length=None if positions is None else 2 * LIMIT)
-        return self.pe.attend(q, k, v[:, 1:], positions, causal=True, mask=mask).transpose(1, 2).flatten(2)
+        return self.pe.attend(q, k, v[:, 1:], at, causal=True, mask=mask).transpose(1, 2).flatten(2)

@@ -121,6 +121,24 @@ def test_dropout_is_the_same_in_backward(name, small_blocks, device):
     close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), 1e-10)  # it is linear in v
 
 
+def test_backward_uses_what_forward_saw(small_blocks, device):
+    pe, x = build("t5", 2), torch.randn(1, 2, 40, 4, dtype=torch.float64, requires_grad=True)
+    at, mask, documents = 3 * torch.arange(40), torch.rand(1, 40) < 0.8, torch.arange(40)[None] // 30
+    weight, expected = pe.weight, dense(pe, x, x, x, at, mask=mask, documents=documents)
+    wanted, out = (
+        torch.autograd.grad(expected.sum(), (x, weight)),
+        pe.attend(x, x, x, at, mask=mask, documents=documents),
+    )
+    at.zero_(), mask.logical_not_(), documents.zero_()
+    pe.weight = torch.nn.Parameter(torch.randn_like(weight))  # as functional_call does when it returns
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), (x, weight)), wanted)
+
+    out = pe.attend(x, x, x, mask=(mask := torch.rand(1, 1, 40, 40) < 0.8))
+    mask.logical_not_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_gradient_of_fractional_positions(small_blocks, device):
     x, at = torch.randn(1, 2, 20, 4, dtype=torch.float64), torch.rand(20, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda at: posenc.ALiBi(2).attend(x, x, x, at, causal=True), at, fast_mode=True)

@@ -6,7 +6,7 @@ a sliding window over one line of numbers, and SDPA on the CPU reads that view w
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
     blocks = reversed(list(zip(range(0, queries, step), q.split(step, 2), strict=True)))
     if torch.is_grad_enabled():
         # A block that wrote its bias out computes it again in the backward pass, instead of keeping it.
-        run = _block if fused else _recomputed_block
+        run, rules = (_block, rules) if fused else (_recomputed_block, _snapshot(rules))
         return torch.cat([run(part, k, v, line, first, queries, rules) for first, part in blocks][::-1], 2)
     out = q.new_empty(batch, heads, queries, v.shape[-1])
     for first, part in blocks:
@@ -101,8 +101,19 @@ def _reads_view(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, rules: Rul
     return choice == SDPBackend.FLASH_ATTENTION.value
 
 
-def _recomputed_block(*arguments: object) -> Tensor:
-    return checkpoint(_block, *arguments, use_reentrant=False)  # type: ignore[no-any-return]
+def _snapshot(rules: Rules) -> Rules:
+    """Copy what has one entry for each key, since callers reuse those buffers before the backward pass."""
+    mask, documents, positions = (
+        x.clone() if x is not None and (x.ndim == 2 or x.shape[2] == 1 or x.is_inference()) else x
+        for x in (rules.mask, rules.documents, rules.positions)
+    )
+    return rules._replace(mask=mask, documents=documents, positions=positions)
+
+
+def _recomputed_block(*arguments: Any) -> Tensor:
+    # A mask for each query is too big to copy. As an argument of its own, autograd checks that it is unchanged.
+    out: Tensor = checkpoint(lambda _, *rest: _block(*rest), arguments[-1].mask, *arguments, use_reentrant=False)
+    return out
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, first: int, queries: int, rules: Rules) -> Tensor:

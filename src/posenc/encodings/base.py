@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from posenc import functional
+from posenc._ops.attention import Bias
 from posenc._ops.constant import Constant
 from posenc.functional._arguments import Offset
 
@@ -28,6 +29,8 @@ class Encoding(nn.Module):
 
     #: How much wider `embed` makes its input.
     extra_channels: int = 0
+    #: How many coordinates make a position on a grid; None where a position is one number.
+    axes: int | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +78,7 @@ class Encoding(nn.Module):
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
         """
         return functional.attend(
-            q, k, v, positions,
+            q, k, v, None if self.axes else positions,  # no grid scheme has a bias, so none needs them here
             bias=self._bias_for(q), causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
         )  # fmt: skip
 
@@ -90,7 +93,7 @@ class Encoding(nn.Module):
             if (value := self._options.get(name, parameters[name].default)) != parameters[name].default
         )
 
-    def _bias_for(self, q: Tensor) -> Callable[[Tensor, torch.dtype], Tensor] | None:
+    def _bias_for(self, q: Tensor) -> Bias | None:
         return None
 
     def _constants(self) -> Iterable[Constant]:

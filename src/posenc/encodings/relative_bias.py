@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.types import Device
 
 from posenc import _checks
+from posenc._ops.attention import Bias
 from posenc.encodings.base import Encoding
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -56,12 +57,15 @@ class RelativeBias(Encoding):
         """A tensor with the module's device, and the dtype of its results by default."""
         return next(self.parameters(), self._home.new_empty(0, dtype=torch.get_default_dtype()))
 
-    def _bias_for(self, q: Tensor) -> Callable[[Tensor, torch.dtype], Tensor]:
+    def _bias_for(self, q: Tensor) -> Bias:
         if _checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
             raise ValueError(
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
                 f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
             )
+        return self._bound()
+
+    def _bound(self) -> Bias:
         return self.at
 
     def _heads_of(self, rank: int, world_size: int) -> slice:

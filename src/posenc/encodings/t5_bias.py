@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from posenc import functional
+from posenc._ops.attention import Bias
 from posenc._ops.constant import Constant
 from posenc.encodings.learned import INIT_STD, new_table
 from posenc.encodings.relative_bias import RelativeBias
@@ -53,7 +54,7 @@ class T5Bias(RelativeBias):
         nn.init.normal_(self.weight, std=INIT_STD)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        return functional.t5_bias(distances, self.weight.to(dtype), self._buckets.beside(distances))
+        return self._bound()(distances, dtype)
 
     def shard(self, rank: int, world_size: int) -> "T5Bias":
         """A module with a copy of one rank's columns, where heads are split across ranks in equal runs."""
@@ -62,6 +63,11 @@ class T5Bias(RelativeBias):
         new = T5Bias(**options, device="meta")
         new.weight = nn.Parameter(columns.clone(memory_format=torch.contiguous_format), self.weight.requires_grad)
         return new
+
+    def _bound(self) -> Bias:
+        # The backward pass calls this again, by when torch.func.functional_call has put another weight back.
+        weight, buckets = self.weight, self._buckets
+        return lambda distances, dtype: functional.t5_bias(distances, weight.to(dtype), buckets.beside(distances))
 
     def _constants(self) -> Iterable[Constant]:
         return (self._buckets,)
