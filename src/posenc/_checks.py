@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -45,6 +46,13 @@ def number(name: str, value: Any, *, above: float = -math.inf, least: float = -m
         limit = f"above {above:g}" if real <= above else f"at least {least:g}"
         raise ValueError(f"{name} must be {limit}, but got {value}")
     return real
+
+
+def sequence(name: str, values: Any) -> tuple[Any, ...]:
+    """From a list, a tuple, an array or a tensor."""
+    if not isinstance(values := values.tolist() if hasattr(values, "tolist") else values, Iterable):
+        raise TypeError(f"{name} must be a list of numbers, but got {describe(values)}")
+    return tuple(values)
 
 
 def probability(name: str, value: Any) -> float:

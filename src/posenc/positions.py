@@ -34,7 +34,8 @@ def from_lengths(lengths: Sequence[int] | Tensor) -> Tensor:
         tensor([0, 1, 2, 0, 1])
     """
     if not isinstance(lengths, Tensor):
-        lengths = torch.tensor([_checks.integer("each length", n, 0) for n in lengths], dtype=torch.int64)
+        counts = [_checks.integer("each length", n, 0) for n in _checks.sequence("lengths", lengths)]
+        lengths = torch.tensor(counts, dtype=torch.int64)
     lengths = _checks.integers("lengths", lengths)
     if lengths.ndim != 1 or bool((lengths < 0).any()):
         raise ValueError(f"lengths must be one row of counts, none negative, but got {lengths}")

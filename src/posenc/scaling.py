@@ -220,9 +220,7 @@ class LongRoPE(Scaling):
 
     def __post_init__(self) -> None:
         for name in ("short_factor", "long_factor"):
-            if not hasattr(values := getattr(self, name), "__len__"):
-                raise TypeError(f"{name} must list one number for each pair, but got {values!r}")
-            values = values.tolist() if hasattr(values, "tolist") else values
+            values = _checks.sequence(name, getattr(self, name))
             self._store(name, tuple(_checks.number(f"each {name}", value, above=0) for value in values))
         self._numbers("factor", "attention_factor", optional=True, above=0)
         self._length("original_length", least=2)

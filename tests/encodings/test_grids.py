@@ -110,7 +110,7 @@ def test_resizing_works_in_float32_and_on_any_axes(device):
 @pytest.mark.parametrize("assignment", ["sectioned", "interleaved"])
 def test_equal_coordinates_give_plain_rotary(assignment, backend):
     rope, x, at = (
-        MultiAxisRotary(16, (2, 3, 3), assignment=assignment),
+        MultiAxisRotary(16, (3, 3, 2), assignment=assignment),
         torch.randn(2, 3, 5, 16),
         torch.randint(2**31, (2, 5)),
     )
@@ -177,6 +177,10 @@ def test_flux():
         (lambda: LearnedGrid((2, 3), 8)(torch.zeros(1, 8), torch.tensor([[0, 3]])), r"\(0, 3\) are outside"),
         (lambda: LearnedGrid((2, 3), 8).resized((4,)), "size of 2 axes"),
         (lambda: LearnedGrid.from_weight(torch.zeros(7, 8), (2, 3)), r"\(6, dim\)"),
+        (lambda: LearnedGrid((4, 4), 8)(torch.zeros(2, 16, 16, 8)), r"shape \(4, 4\)"),
+        (lambda: SinusoidalGrid(8, normalize=True)(torch.zeros(6, 8), positions.grid(2, 3)), "normalized"),
+        (lambda: SinusoidalGrid(8, order=1), "order must be a list"),
+        (lambda: MultiAxisRotary(16, (1, 1, 6), assignment="interleaved"), "come out as"),
         (lambda: MultiAxisRotary(4, 3), "cannot be split"),
         (lambda: MultiAxisRotary(8, (4, 0)), "an axis needs a pair"),
         (lambda: MultiAxisRotary.preset("flux", 64), "count 64 pairs"),

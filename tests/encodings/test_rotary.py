@@ -55,7 +55,12 @@ def test_ready_angles_and_in_place_give_the_same(layout, dtype, backend):
 
 def test_in_place_is_guarded(backend):
     rope, x = Rotary(4), torch.randn(1, 2, 3, 4)
-    for q, k in ((x, x), (x, x[:, 1:]), (x[:, :1].expand(1, 2, 3, 4), x.clone())):
+    for q, k in (
+        (x, x),
+        (x, x[:, 1:]),
+        (x[:, :1].expand(1, 2, 3, 4), x.clone()),
+        (x[:, :, :2, :][:, 1:], x.flatten()[9:17].view(1, 1, 2, 4)),
+    ):
         with pytest.raises(ValueError, match="overlap"):
             rope.rotate(q, k, inplace=True)
     weight = torch.ones(4, requires_grad=True)
@@ -140,6 +145,8 @@ def test_explicit_frequencies(backend):
     assert rope.rotary_dim == 6
     close(rope.frequencies(), given, 1e-13)
     close(torch.stack(rope.cos_sin(torch.tensor(FAR))), torch.stack(oracle.cos_sin(FAR, given)), 5e-7)
+    at, fast = torch.rand(50) * 1e-3, [2**25 * 3.1]
+    close(torch.stack(Rotary(2, frequencies=fast).cos_sin(at)), torch.stack(oracle.cos_sin(at.tolist(), fast)), 5e-7)
 
 
 def test_matches_llama_neox_gptj_and_rotary_embedding_torch():
@@ -195,6 +202,7 @@ X = torch.zeros(2, 4, 3, 8)
         (lambda: Rotary(8, frequencies=[1.0], rotary_dim=4), "must be 2 numbers"),
         (lambda: Rotary(8, frequencies=torch.ones(4, requires_grad=True)), "no gradient"),
         (lambda: Rotary(8).rotate(X, X[:, :, :2]), "same tokens"),
+        (lambda: Rotary(8)(X, inplace="no"), "inplace must be True or False"),
         (lambda: Rotary(8).rotate(X, X.half()), "make them the same"),
         (lambda: Rotary(8).rotate(X, X[:1], torch.zeros(2, 3)), "positions has shape"),
         (lambda: functional.rotate(X, torch.ones(3, 8), torch.ones(3, 8)), "halve tables"),

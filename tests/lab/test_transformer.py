@@ -87,8 +87,14 @@ def test_wrong_arguments():
         make("none")(tokens, mask=torch.ones(2, 4, dtype=torch.bool))
     with pytest.raises(ValueError, match="multiple of num_heads=3"):
         Transformer(5, dim=16, num_heads=3, num_layers=1, encoding="none")
+    with pytest.raises(ValueError, match="seq_dim=1"):
+        make(posenc.Rotary(8, seq_dim=1))
+    with pytest.raises(ValueError, match="vocab_size=50"):
+        make("none")(tokens.cpu() + 50)
     model, cache = make(posenc.Learned(4, 16)), Cache()
     model(tokens, cache=cache)
     with pytest.raises(ValueError, match="max_length=4"):
         model(tokens, cache=cache)
+    with pytest.raises(ValueError, match="batch of 2, but tokens has 1"):
+        model(tokens[:1], cache=cache)
     assert cache.length == 3

@@ -37,8 +37,10 @@ def test_long_lengths_are_sampled():
     assert "one in every 2,097,152" in axes.get_xlabel()
 
 
-@pytest.mark.parametrize("function", [plot.heatmap, plot.waves, plot.similarity])
-@pytest.mark.parametrize("source", [posenc.Rotary(8), posenc.IndexColumn(), posenc.Sinusoidal(5), torch.ones(1, 1)])
+@pytest.mark.parametrize("function", [plot.heatmap, plot.waves, plot.similarity, plot.bounds])
+@pytest.mark.parametrize(
+    "source", [posenc.Rotary(8), posenc.IndexColumn(), posenc.Sinusoidal(5), torch.ones(1, 1), torch.nn.Embedding(5, 4)]
+)
 def test_draws_on_the_axes_given(function, source):
     axes = (figure := Figure()).subplots()
     assert function(source, ax=axes) is figure

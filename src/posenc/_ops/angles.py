@@ -82,9 +82,9 @@ def _fractional_radians(turns: Tensor, positions: Tensor, offset: int, dtype: to
     part = torch.where(valid, positions - whole, math.nan)
     phase = _dot(whole.long() + offset, turns[:, 0])
     if dtype != torch.float64:
-        # Adding in float32 would cost two more roundings, so the value joins the phase and only its gradient is left.
-        phase = phase + _dot((torch.where(valid, part.detach(), 0.0) * 2.0**31).round().long(), turns[:, 1])
-        part = part - part.detach()
+        # Adding in float32 would cost two more roundings, so all but the last 2^-32 of the part joins the phase.
+        steps = (torch.where(valid, part.detach(), 0.0) * 2.0**31).round()
+        phase, part = phase + _dot(steps.long(), turns[:, 1]), part - steps * 2.0**-31
     return phase.to(dtype) * RADIANS_PER_PHASE + _dot(part.to(dtype), to_frequencies(turns, dtype))
 
 

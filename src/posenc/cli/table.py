@@ -12,7 +12,7 @@ def table(
     dim: Annotated[int, typer.Argument(help="Number of channels.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .npy, .safetensors or .csv file.")],
     preset: Annotated[str, typer.Option(help="paper, marian, whisper, fairseq, musicgen or diffusers_unet.")] = "paper",
-    offset: Annotated[int, typer.Option(help="Position of the first row.")] = 0,
+    offset: Annotated[int, typer.Option(help="Rows to skip at the start; may be negative.")] = 0,
     dtype: Annotated[Literal["float16", "bfloat16", "float32", "float64"], typer.Option()] = "float32",
     force: Force = False,
     as_json: Json = False,

@@ -27,9 +27,7 @@ class ALiBi(RelativeBias):
     def __init__(self, num_heads: int, *, slopes: Sequence[float] | None = None) -> None:
         num_heads = _checks.width("num_heads", num_heads)
         if slopes is not None:
-            slopes = [
-                _checks.number("each slope", s) for s in (slopes.tolist() if isinstance(slopes, Tensor) else slopes)
-            ]
+            slopes = [_checks.number("each slope", s) for s in _checks.sequence("slopes", slopes)]
             if len(slopes) != num_heads:
                 raise ValueError(f"slopes has {len(slopes)} numbers, but num_heads={num_heads}; give one for each head")
         values = slopes or functional.alibi_slopes(num_heads)

@@ -121,6 +121,8 @@ def _matrix(counts: list[int], assignment: Assignment, base: float, rule: Scalin
         theta = rule.frequencies(2 * pairs, base)
     if assignment == "interleaved":
         owners = [k % axes if k // axes < counts[k % axes] else 0 for k in range(pairs)]
+        if (dealt := [owners.count(axis) for axis in range(axes)]) != counts:
+            raise ValueError(f"dealt in turn, sections={counts} come out as {dealt}; give the first axis the most")
     else:
         owners = [axis for axis, count in enumerate(counts) for _ in range(count)]
     return [

@@ -91,7 +91,7 @@ class Sinusoidal(Additive):
         """
         options = PRESETS[_checks.choice("preset", name, PRESETS)] | overrides
         if name == "whisper" and _checks.width("dim", dim) % 2 and "odd" not in options:
-            raise ValueError(f'Whisper defines no odd width, but got dim={dim}; use an even one or pass odd="pad"')
+            raise ValueError(f"Whisper defines no odd width, but got dim={dim}; use an even one")
         return cls(dim, **options)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:

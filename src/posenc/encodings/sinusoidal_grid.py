@@ -65,7 +65,9 @@ class SinusoidalGrid(Additive):
     ) -> None:
         super().__init__()
         dim, axes = _checks.width("dim", dim), _checks.integer("axes", axes, 1, 32)
-        order, shares = (None if given is None else tuple(given) for given in (order, shares))
+        order, shares = (
+            None if v is None else _checks.sequence(n, v) for n, v in (("order", order), ("shares", shares))
+        )
         if order is not None and sorted(order) != list(range(axes)):
             raise ValueError(f"order must list each of the {axes} axes once, from 0, but got {order}")
         if shares is not None and len(shares) != axes:
@@ -104,6 +106,7 @@ class SinusoidalGrid(Additive):
         if mask is not None and (positions is not None or not self.normalize):
             raise ValueError("mask is only for normalising the coordinates of a map; pass normalize=True, or no mask")
         if positions is not None:
+            self._check_normalized(positions)
             return grids.add_grid_sinusoid(
                 x, self._blocks, self.dim, positions, offset=offset, prefix_tokens=self.prefix_tokens
             )
@@ -132,7 +135,15 @@ class SinusoidalGrid(Additive):
 
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         """The vector at each of these coordinates, `positions.shape[:-1] + (dim,)`."""
+        self._check_normalized(positions)
         return grids.grid_sinusoid(positions, self._blocks, self.dim, dtype=dtype)
+
+    def _check_normalized(self, positions: Tensor) -> None:
+        if self.normalize and not _checks.tensor("positions", positions).is_floating_point():
+            raise TypeError(
+                f"with normalize=True, positions of {positions.dtype} do not say where the grid ends; "
+                "pass posenc.positions.normalized(mask)"
+            )
 
     def _constants(self) -> Iterable[Constant]:
         return [waves.turns for _, waves in self._blocks]

@@ -85,7 +85,8 @@ def per_token(name: str, values: Tensor, x: Tensor, seq_axis: int, has_channels:
         tail = f", {shape[-1]}" if has_channels and shape else ""
         raise ValueError(
             f"{name} has shape {tuple(shape)}, but the input of shape {tuple(x.shape)} has {length} tokens along "
-            f"axis {seq_axis}; pass shape ({length}{tail or ','}) or ({batch}, {length}{tail}), or set seq_dim"
+            f"axis {seq_axis}; pass shape ({length}{tail or ','}) or ({batch}, {length}{tail}), "
+            "or check the order of its axes"
         )
     if lead == 1:
         values = values[None] if has_channels else values[None, :, None]

@@ -61,7 +61,9 @@ class Frequencies:
     def from_base(dim: int, *, base: float = 10000.0, scaling: Scaling | None = None) -> "Frequencies":
         """`base^(−2k/dim)` for each pair `k`, under a scaling rule if one is given."""
         if (dim := _checks.width("the rotated width", dim)) % 2:
-            raise ValueError(f"channels rotate in pairs, but the rotated width is {dim}; pass rotary_dim={dim - 1}")
+            raise ValueError(
+                f"channels rotate in pairs, but the rotated width is {dim}; make it even (rotary_dim={dim - 1})"
+            )
         base, rule = _checks.number("base", base, above=0), Scaling() if scaling is None else scaling
         if not isinstance(rule, Scaling):
             raise TypeError(f"scaling must be a rule such as posenc.scaling.Linear(2), but got {rule!r}")

@@ -120,10 +120,11 @@ def add_grid_rows(
         raise ValueError(f"offset={offset} would move the whole grid off its table; pass the coordinates of a part")
     if not prefix_tokens and x.ndim == len(shape) + 2 and tuple(x.shape[1:-1]) == tuple(shape):
         return reference.add(x, weight.view(*shape, dim), 1.0)
-    if x.shape[-2] != weight.shape[0]:
+    if x.ndim > 3 or x.shape[-2] != weight.shape[0]:
         raise ValueError(
-            f"x has shape {tuple(x.shape)}, but a grid of shape {tuple(shape)} with {prefix_tokens} prefix tokens has "
-            f"{weight.shape[0]} tokens; use .resized for another shape, or pass the coordinates of a subset"
+            f"x has shape {tuple(x.shape)}, but a grid of shape {tuple(shape)} with {prefix_tokens} prefix tokens "
+            f"takes (batch, {weight.shape[0]}, dim) or a map of that shape; "
+            "use .resized for another shape, or pass the coordinates of a subset"
         )
     return reference.add(x, weight, 1.0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from posenc import _checks
 from posenc._ops import dispatch
 from posenc._ops.angles import Angles, Source, Tables
+from posenc._ops.memory import overlap
 from posenc._ops.tracing import tracer
 from posenc.functional._arguments import (
     Offset,
@@ -132,7 +133,7 @@ def _rotate(
             f"angles for {pairs} pairs do not fit an input of width {xs[0].shape[-1]}; there is one angle for each "
             "pair of channels, so halve tables that repeat each angle, as those of transformers do"
         )
-    if inplace:
+    if inplace is not False and _checks.flag("inplace", inplace):
         _check_writable(xs, source)
     return dispatch.rotate(xs, source, layout == "interleaved", seq_axis, inplace)
 
@@ -151,28 +152,5 @@ def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:
 def _check_writable(xs: Sequence[Tensor], source: Source) -> None:
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in (*xs, *source)):
         raise ValueError("inplace=True is for inference, but an input needs a gradient; use torch.no_grad()")
-    if not tracer(*xs) and not xs[0].is_meta and (any(map(_overlaps_itself, xs)) or _overlap(*xs)):
+    if not tracer(*xs) and not xs[0].is_meta and overlap(*xs):
         raise ValueError("inplace=True would rotate some memory twice, since the inputs overlap; pass inplace=False")
-
-
-def _overlaps_itself(x: Tensor) -> bool:
-    """False where each stride steps over all that the shorter ones reach, as for any slice or transpose."""
-    reach = 1
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return x.numel() > 0
-        reach += stride * (size - 1)
-    return False
-
-
-def _overlap(q: Tensor, k: Tensor | None = None) -> bool:
-    """Whether either starts on an element of the other. Slices of one fused projection do not."""
-    return k is not None and q.numel() * k.numel() > 0 and (_starts_inside(q, k) or _starts_inside(k, q))
-
-
-def _starts_inside(x: Tensor, other: Tensor) -> bool:
-    distance = (x.data_ptr() - other.data_ptr()) // x.element_size()
-    for stride, size in sorted(zip(other.stride(), other.shape, strict=True), reverse=True):
-        if distance > 0 and size > 1:
-            distance -= min(distance // stride, size - 1) * stride
-    return distance == 0

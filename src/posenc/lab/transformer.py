@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import posenc
 from posenc import _checks
+from posenc._ops.tracing import holds
 
 
 @dataclass
@@ -60,6 +61,8 @@ class Transformer(nn.Module):
         # What depends on the scheme comes last, so that one seed gives every scheme the same weights above.
         if isinstance(encoding, str):
             encoding = posenc.build(encoding, dim=dim, num_heads=num_heads, max_length=max_length, causal=causal)
+        if (seq_dim := getattr(encoding, "seq_dim", -2)) != -2:
+            raise ValueError(f"the encoding has seq_dim={seq_dim}, but this model's tokens lie along -2, the default")
         self.encoding = encoding
         self.narrow = nn.Linear(dim + encoding.extra_channels, dim) if encoding.extra_channels else nn.Identity()
 
@@ -97,10 +100,7 @@ class Transformer(nn.Module):
             cache: read, and extended with these tokens.
             length: for rotary rules that depend on length; see `Rotary.rotate`.
         """
-        if _checks.tensor("tokens", tokens).ndim != 2:
-            raise ValueError(f"tokens must have shape (batch, seq), but got {tuple(tokens.shape)}")
-        if cache is not None and not self.causal:
-            raise ValueError("a cache needs causal=True: in an encoder, later tokens change the earlier vectors")
+        self._check(tokens, cache)
         past = cache or Cache()
         now = _extend(past, tokens, positions, mask, documents)
         positions, offset = (None, past.length) if now.positions is None else (now.positions[:, past.length :], 0)
@@ -122,6 +122,21 @@ class Transformer(nn.Module):
         if cache is not None:  # only now, so that an error leaves it as it was
             vars(cache).update(vars(now))
         return self.norm(x)  # type: ignore[no-any-return]
+
+    def _check(self, tokens: Tensor, cache: Cache | None) -> None:
+        if _checks.tensor("tokens", tokens).ndim != 2 or tokens.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"tokens must be ids of shape (batch, seq), but got {tokens.dtype} {tuple(tokens.shape)}")
+        known = self.embedding.num_embeddings
+        if tokens.is_cpu and not holds((tokens >= 0) & (tokens < known), "a token id is outside the vocabulary"):
+            raise ValueError(f"tokens has ids from {tokens.min()} to {tokens.max()}, but vocab_size={known}")
+        if cache is None:
+            return
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must be a posenc.lab.Cache(), but got {_checks.describe(cache)}")
+        if not self.causal:
+            raise ValueError("a cache needs causal=True: in an encoder, later tokens change the earlier vectors")
+        if cache.length and (rows := len(cache.keys_values[0][0])) != len(tokens):
+            raise ValueError(f"the cache holds a batch of {rows}, but tokens has {len(tokens)}; start a new Cache()")
 
 
 class _Layer(nn.Module):

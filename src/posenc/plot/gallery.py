@@ -66,6 +66,7 @@ def _bounds(scheme: str = "sinusoidal", dim: int = 64, length: int = 100_000) ->
 
 
 def _rotaries(dim: int, base: float, rules: Sequence[str], factor: float, trained: int) -> relative.Rotaries:
+    trained = _checks.integer("trained_length", trained, 1)
     made = {rule: _RULES[_checks.choice("rule", rule, _RULES)](factor, trained) for rule in rules}
     return {
         f"{name} x{factor:g}" if rule else "unscaled": posenc.Rotary(dim, base=base, scaling=rule)
@@ -95,6 +96,7 @@ def _scores(
 
 
 def _biases(scheme: str = "alibi", heads: int = 8, length: int = 200) -> Figure:
+    heads = _checks.width("heads", heads)
     encoding = posenc.build(_checks.choice("scheme", scheme, ("alibi", "t5")), dim=heads, num_heads=heads, causal=False)
     assert isinstance(encoding, posenc.RelativeBias)
     return relative.biases(encoding, length)

@@ -37,6 +37,8 @@ def patch_similarity(
 
     @torch.no_grad()
     def vectors(cells: Tensor) -> Tensor:
+        if getattr(encoding, "normalize", False):
+            cells = (cells + 1) / torch.tensor(shape) * 2 * torch.pi
         cells = torch.nn.functional.pad(cells, (encoding.axes - 2, 0))
         if isinstance(encoding, posenc.MultiAxisRotary):
             return torch.cat(encoding.cos_sin(cells), -1)

@@ -7,10 +7,11 @@ import torch
 import posenc
 from posenc import _checks
 from posenc.plot._canvas import COLORS, Axes, Figure, figure_of, panels
+from posenc.plot.tables import Source, as_table
 
 
 def bounds(
-    encodings: posenc.Encoding | Mapping[str, posenc.Encoding] | None = None,
+    encodings: Source | Mapping[str, Source] | None = None,
     length: int = 100_000,
     *,
     dim: int = 64,
@@ -27,10 +28,11 @@ def bounds(
     """
     sizes, *others = panels(ax, 2)
     encodings = {"sinusoid": posenc.Sinusoidal(dim)} if encodings is None else encodings
-    named = {type(encodings).__name__: encodings} if isinstance(encodings, posenc.Encoding) else encodings
+    named = encodings if isinstance(encodings, Mapping) else {type(encodings).__name__: encodings}
     length = _checks.integer("length", length, 1, 2**32)
     counts = (length ** torch.linspace(0, 1, 80, dtype=torch.float64)).round().long().unique()
-    for n, (name, encoding) in enumerate({"index column": posenc.IndexColumn(), **named}.items()):
+    for n, (name, source) in enumerate({"index column": posenc.IndexColumn(), **named}.items()):
+        encoding = source if isinstance(source, posenc.Encoding) else posenc.Learned.from_weight(as_table(source))
         reached = counts[counts <= getattr(encoding, "max_length", length)]
         random, width = torch.Generator().manual_seed(0), getattr(encoding, "dim", dim)
         token, target = torch.randn(2, width, generator=random, dtype=torch.float64)

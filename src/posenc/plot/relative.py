@@ -34,6 +34,7 @@ def wavelengths(
         periods = math.tau / rope.frequencies(reach).abs()  # infinite, and so not drawn, for a pair that stands still
         axes.plot(periods, marker="o", markersize=2.5, color=COLORS[n % len(COLORS)], label=name)
     if trained_length is not None:
+        _checks.integer("trained_length", trained_length, 1)
         axes.axhline(trained_length, color="gray", linestyle="--", label=f"trained length, {trained_length:,}")
     axes.set(xlabel="pair", ylabel="wavelength in tokens", yscale="log", title="Tokens for one full turn of each pair")
     axes.legend()

@@ -10,7 +10,7 @@ import posenc
 from posenc import _checks
 from posenc.plot._canvas import COLORS, Axes, Figure, figure_of, panels, show_signed, spread
 
-#: An encoding that has position vectors (for `Rotary`, its cosines and sines), or a table as a tensor or array.
+#: An encoding with position vectors (for `Rotary`, its cosines and sines), or a tensor, array or `nn.Embedding`.
 Source = posenc.Encoding | Tensor | Any
 
 
@@ -90,10 +90,13 @@ def similarity(source: Source, length: int | None = None, *, ax: Axes | Sequence
 def _length(source: Source, length: int | None) -> int:
     if length is not None:
         return _checks.integer("length", length, 1, 2**32)
-    return getattr(source, "max_length", 100) if isinstance(source, posenc.Encoding) else len(_table(source))
+    return getattr(source, "max_length", 100) if isinstance(source, posenc.Encoding) else len(as_table(source))
 
 
-def _table(source: Source) -> Tensor:
+def as_table(source: Source) -> Tensor:
+    source = source.weight if isinstance(source, torch.nn.Embedding) else source
+    if not hasattr(source, "shape") and not isinstance(source, (list, tuple)):
+        raise TypeError(f"give an encoding, such as posenc.Sinusoidal(64), or a table; got {_checks.describe(source)}")
     table = torch.as_tensor(source).detach()
     table = table.squeeze(0) if table.ndim == 3 else table
     if table.ndim != 2 or not table.numel():
@@ -104,14 +107,14 @@ def _table(source: Source) -> Tensor:
 @torch.no_grad()
 def _vectors(source: Source, positions: Tensor) -> Tensor:
     if not isinstance(source, posenc.Encoding):
-        if positions[-1] >= len(table := _table(source)):
+        if positions[-1] >= len(table := as_table(source)):
             raise ValueError(
                 f"position {positions[-1]} is outside the table of {len(table)} rows; use a shorter length"
             )
         return table[positions].cpu().float()
     if isinstance(source, posenc.Rotary):
         return torch.stack(source.cos_sin(positions)[::-1], -1).flatten(1).float()
-    if hasattr(source, "axes") or not callable(encode := getattr(source, "encode", None)):
+    if source.axes or not callable(encode := getattr(source, "encode", None)):
         raise ValueError(
             f"{type(source).__name__} has no vector for each position along a line; "
             "plot biases for a relative bias, or patch similarity for a grid"
