@@ -2,7 +2,7 @@
 
 import dataclasses
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import posenc
+from posenc._progress import Report, silent
 from posenc.lab.comparison.contestants import Contestant, Recipe, enter, new_model
 from posenc.lab.comparison.corpus import Corpus, open_corpus
 from posenc.lab.comparison.folder import Folder
@@ -20,8 +21,6 @@ from posenc.lab.comparison.summary import summarize
 from posenc.lab.comparison.team import Team, join
 from posenc.lab.comparison.training import Trainer
 
-Report = Callable[[str, int, int], None]
-
 
 def compare(
     sources: str | Path | Sequence[str | Path] = (),
@@ -30,7 +29,7 @@ def compare(
     schemes: Sequence[str] | Mapping[str, Recipe] = posenc.SCHEMES,
     settings: Settings | None = None,
     encoding: str | None = None,
-    report: Report | None = None,
+    report: Report = silent,
 ) -> Comparison:
     """Train one small byte-level language model with each scheme, and score held-out text at 1, 2, 4 and 8 lengths.
 
@@ -75,7 +74,7 @@ def compare(
             comparison = team.lead(partial(folder.claim, plan))
             if not comparison.scores:
                 comparison = dataclasses.replace(comparison, environment=plan.environment)
-                comparison = _complete(comparison, contestants, corpus, folder, team, None if team.rank else report)
+                comparison = _complete(comparison, contestants, corpus, folder, team, silent if team.rank else report)
     team.lead(lambda: folder.finish(comparison, render(comparison)))
     return team.lead(lambda: comparison)  # the ranks' timings differ
 
@@ -86,16 +85,15 @@ def _complete(
     corpus: Corpus,
     folder: Folder,
     team: Team,
-    report: Report | None,
+    report: Report,
 ) -> Comparison:
     """Train and score the runs that the comparison lacks."""
     settings = comparison.settings
     jobs = [(contestant, seed) for seed in range(settings.seeds) for contestant in contestants]
 
     def on_step(job: int, task: str, done: int) -> None:
-        if report is not None:
-            report("all schemes", job * settings.steps + done, len(jobs) * settings.steps)
-            report(task, done, settings.steps)
+        report("all schemes", job * settings.steps + done, len(jobs) * settings.steps)
+        report(task, done, settings.steps)
 
     for job, (contestant, seed) in enumerate(jobs):
         name = contestant.scheme.name
