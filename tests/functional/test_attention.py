@@ -121,6 +121,24 @@ def test_dropout_is_the_same_in_backward(name, small_blocks, device):
     close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), 1e-10)  # it is linear in v
 
 
+@schemes
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_blocks_inside_activation_checkpointing(name, reentrant, small_blocks, device):
+    pe, x = build(name, 2), torch.randn(1, 2, 40, 4, dtype=torch.float64, requires_grad=True)
+    at, gradients = torch.arange(40), []
+
+    def run(x):
+        return pe.attend(x.sin(), x, x, at, causal=True, documents=at // 25, dropout=0.2).sin().sum()
+
+    for attempt in (run, lambda x: torch.utils.checkpoint.checkpoint(run, x, use_reentrant=reentrant)):
+        torch.manual_seed(0)
+        x.grad = None
+        pe.zero_grad()
+        attempt(x).backward()
+        gradients.append([tensor.grad for tensor in (x, *pe.parameters())])
+    torch.testing.assert_close(*gradients)
+
+
 def test_backward_uses_what_forward_saw(small_blocks, device):
     pe, x = build("t5", 2), torch.randn(1, 2, 40, 4, dtype=torch.float64, requires_grad=True)
     at, mask, documents = 3 * torch.arange(40), torch.rand(1, 40) < 0.8, torch.arange(40)[None] // 30
@@ -137,6 +155,22 @@ def test_backward_uses_what_forward_saw(small_blocks, device):
     mask.logical_not_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_users_bias_gets_its_gradient(small_blocks, device):
+    class Scaled(posenc.RelativeBias):
+        def __init__(self):
+            super().__init__(2)
+            self.rate = torch.nn.Linear(1, 2, dtype=torch.float64)
+
+        def at(self, distances, dtype):
+            return self.rate(distances.to(dtype)[..., None]).tanh().movedim(-1, 0)
+
+    pe, qkv, at = Scaled(), torch.randn(3, 1, 2, 40, 4, dtype=torch.float64).unbind(), torch.arange(40) % 7
+    check(pe, *qkv, causal=True)
+    check(pe, *qkv, at, causal=True)
+    with pytest.raises(ValueError, match="not among its weights"):
+        posenc.functional.attend(*qkv, at, bias=pe.at)
 
 
 def test_gradient_of_fractional_positions(small_blocks, device):

@@ -5,14 +5,15 @@ a sliding window over one line of numbers, and SDPA on the CPU reads that view w
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from posenc._ops.angles import working_dtype
 from posenc._ops.tracing import exporting, transformed
@@ -32,8 +33,18 @@ class Rules(NamedTuple):
     documents: Tensor | None  # (batch or 1, keys)
     positions: Tensor | None  # (batch or 1, keys)
     bias: Bias | None
+    weights: tuple[Tensor, ...]  # what the bias reads that may need a gradient
     scale: float | None
     dropout: float
+
+
+class _Span(NamedTuple):
+    """A block's queries, `first` up to `end`, among those of the whole call."""
+
+    first: int
+    end: int
+    queries: int
+    keys: int
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
@@ -54,32 +65,80 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
             return _sdpa(q, k, v, None, rules)
         if queries == keys:
             return _sdpa(q, k, v, None, rules, is_causal=True)
+    whole = _Span(0, queries, queries, keys)
     if transformed():  # a Python loop over blocks would tie the graph to one length
-        return _block(q, k, v, None, 0, queries, rules)
+        return _block(q, k, v, None, whole, rules)
 
     line = _line(q, keys, rules)
-    if queries <= FEWEST_QUERIES:
-        return _block(q, k, v, line, 0, queries, rules)
-    if fused := _reads_view(q, k, v, line, rules):
+    if queries <= FEWEST_QUERIES or (rules.bias is None and not rules.causal and rules.documents is None):
+        step = queries  # in the second case, the caller's mask goes to SDPA as it is
+    elif _reads_view(q, k, v, line, rules):
         step = VIEW_QUERIES if rules.causal else queries
-    elif rules.bias is None and not rules.causal and rules.documents is None:
-        step = queries  # the caller's mask goes to SDPA as it is
     else:
         scores = batch * (heads if rules.bias else 1) * keys
         step = max(FEWEST_QUERIES, (CPU_SCORES if q.is_cpu else ACCELERATOR_SCORES) // scores)
     if step >= queries:
-        return _block(q, k, v, line, 0, queries, rules)
-
-    # The longest block goes first, so that the others fit in the memory it frees.
-    blocks = reversed(list(zip(range(0, queries, step), q.split(step, 2), strict=True)))
+        return _block(q, k, v, line, whole, rules)
     if torch.is_grad_enabled():
-        # A block that wrote its bias out computes it again in the backward pass, instead of keeping it.
-        run, rules = (_block, rules) if fused else (_recomputed_block, _snapshot(rules))
-        return torch.cat([run(part, k, v, line, first, queries, rules) for first, part in blocks][::-1], 2)
-    out = q.new_empty(batch, heads, queries, v.shape[-1])
-    for first, part in blocks:
-        out[:, :, first : first + step] = _block(part, k, v, line, first, queries, rules)
-    return out
+        rules = _snapshot(rules)
+        if _has_unlisted_weights(rules, working_dtype(q.dtype)):
+            raise ValueError("the bias needs a gradient for a tensor that is not among its weights; list it there")
+    sources = (line,) if line is not None else (rules.positions, *rules.weights)
+    return _Blocks.apply(rules, step, q, k, v, *sources)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Blocks(torch.autograd.Function):
+    """Keeps only its inputs, and computes each block again for the backward pass.
+
+    torch's checkpoint on each block would leave small results between the large temporaries. That fragments the heap
+    until it is as big as the whole score matrix, so here every result is allocated before the loop.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rules: Rules, step: int, q: Tensor, k: Tensor, v: Tensor, *sources: Tensor | None) -> Tensor:
+        ctx.rules, ctx.step, ctx.sources = rules, step, sources
+        ctx.random = (torch.get_rng_state(), *get_device_states(q)) if rules.dropout else None
+        ctx.save_for_backward(q, k, v, rules.mask)
+        out = q.new_empty(*q.shape[:3], v.shape[3])
+        # With dropout, both passes must make the same call, or SDPA may choose kernels that drop different scores.
+        # This pass never differentiates that call, so it lets go of whatever the call would save.
+        with torch.set_grad_enabled(bool(rules.dropout)), saved_tensors_hooks(lambda _: None, lambda x: x):
+            for places, _, part in _each_block(q, k, v, sources[0], step, rules):
+                out[places[0]] = part.detach()
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, _ = ctx.saved_tensors
+        inputs, device = (q, k, v, *ctx.sources), grad.device.type
+        wanted = [n for n, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        totals = {n: torch.zeros_like(inputs[n], dtype=working_dtype(inputs[n].dtype)) for n in wanted}
+        replay = torch.random.fork_rng(ctx.random and ctx.random[1], bool(ctx.random), device_type=device)
+        with replay, torch.enable_grad(), torch.autocast(device, enabled=False):
+            if ctx.random:
+                torch.set_rng_state(ctx.random[0])
+                set_device_states(*ctx.random[1:], device_type=device)
+            for places, parts, out in _each_block(q, k, v, inputs[3], ctx.step, ctx.rules):
+                found = torch.autograd.grad(out, [(*parts, *ctx.sources)[n] for n in wanted], grad[places[0]])
+                for n, part in zip(wanted, found, strict=True):
+                    totals[n][places[n] if n < 3 else ...].add_(part)
+        return None, None, *(totals.get(n) for n in range(len(inputs)))
+
+
+def _each_block(
+    q: Tensor, k: Tensor, v: Tensor, source: Tensor | None, step: int, rules: Rules
+) -> Iterator[tuple[list[tuple[slice, ...]], list[Tensor], Tensor]]:
+    """Where each block lies in q, k and v, those parts, and its result. Longest first, so the rest reuse its memory."""
+    queries, keys = q.shape[2], k.shape[2]
+    line = source if rules.positions is None else None
+    line = line if line is None or torch.is_grad_enabled() else line.detach()  # or SDPA would avoid its fused kernel
+    for first in reversed(range(0, queries, step)):
+        span = _Span(first, min(first + step, queries), queries, keys)
+        seen = slice(keys - queries + span.end if rules.causal else keys)
+        places: list[tuple[slice, ...]] = [(slice(None), slice(None), s) for s in (slice(first, span.end), seen, seen)]
+        parts = [x[place] for x, place in zip((q, k, v), places, strict=True)]
+        yield places, parts, _block(parts[0], parts[1], parts[2], line, span, rules)
 
 
 def _line(q: Tensor, keys: int, rules: Rules) -> Tensor | None:
@@ -101,8 +160,17 @@ def _reads_view(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, rules: Rul
     return choice == SDPBackend.FLASH_ATTENTION.value
 
 
+def _has_unlisted_weights(rules: Rules, dtype: torch.dtype) -> bool:
+    if rules.bias is None or rules.positions is None or any(weight.requires_grad for weight in rules.weights):
+        return False
+    return rules.bias(rules.positions.detach()[:, :1], dtype).requires_grad
+
+
 def _snapshot(rules: Rules) -> Rules:
-    """Copy what has one entry for each key, since callers reuse those buffers before the backward pass."""
+    """Copy what has one entry for each key, since callers reuse those buffers before the backward pass.
+
+    A mask for each query is too big to copy. Autograd checks instead that it is unchanged.
+    """
     mask, documents, positions = (
         x.clone() if x is not None and (x.ndim == 2 or x.shape[2] == 1 or x.is_inference()) else x
         for x in (rules.mask, rules.documents, rules.positions)
@@ -110,18 +178,10 @@ def _snapshot(rules: Rules) -> Rules:
     return rules._replace(mask=mask, documents=documents, positions=positions)
 
 
-def _recomputed_block(*arguments: Any) -> Tensor:
-    # A mask for each query is too big to copy. As an argument of its own, autograd checks that it is unchanged.
-    out: Tensor = checkpoint(lambda _, *rest: _block(*rest), arguments[-1].mask, *arguments, use_reentrant=False)
-    return out
-
-
-def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, first: int, queries: int, rules: Rules) -> Tensor:
-    """Attend for those of `queries` queries that `q` holds, from number `first` on."""
-    count, keys = q.shape[2], k.shape[2]
-    own = slice(keys - queries + first, keys - queries + first + count)  # the keys of the same tokens
-    if rules.causal and first + count != queries:
-        k, v, keys = k[:, :, : own.stop], v[:, :, : own.stop], own.stop
+def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, span: _Span, rules: Rules) -> Tensor:
+    """Attend for the queries of a span, to as many of the first keys as are given."""
+    first, count, queries, keys = span.first, q.shape[2], span.queries, k.shape[2]
+    own = slice(span.keys - queries + first, span.keys - queries + span.end)  # the keys of the same tokens
 
     allowed = None
     if rules.mask is not None:

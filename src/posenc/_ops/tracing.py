@@ -25,8 +25,8 @@ def tracer(*tensors: Tensor) -> str | None:
 
 
 def transformed() -> bool:
-    """Whether the code is being made into a graph, or runs under `torch.func`."""
-    return is_compiling() or _C._are_functorch_transforms_active() or _C._is_tracing()
+    """Whether the code is being made into a graph, or runs under `torch.func` or forward-mode differentiation."""
+    return is_compiling() or _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0
 
 
 def capturing(x: Tensor) -> bool:

@@ -77,9 +77,10 @@ class Encoding(nn.Module):
             scale: by default `1 / √head_dim`.
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
         """
+        bias, weights = self._bias_for(q)
         return functional.attend(
             q, k, v, None if self.axes else positions,  # no grid scheme has a bias, so none needs them here
-            bias=self._bias_for(q), causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
+            bias=bias, weights=weights, causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
@@ -93,8 +94,9 @@ class Encoding(nn.Module):
             if (value := self._options.get(name, parameters[name].default)) != parameters[name].default
         )
 
-    def _bias_for(self, q: Tensor) -> Bias | None:
-        return None
+    def _bias_for(self, q: Tensor) -> tuple[Bias | None, tuple[Tensor, ...]]:
+        """The bias for these queries, and the weights that it reads."""
+        return None, ()
 
     def _constants(self) -> Iterable[Constant]:
         return ()

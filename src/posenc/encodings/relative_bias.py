@@ -57,7 +57,7 @@ class RelativeBias(Encoding):
         """A tensor with the module's device, and the dtype of its results by default."""
         return next(self.parameters(), self._home.new_empty(0, dtype=torch.get_default_dtype()))
 
-    def _bias_for(self, q: Tensor) -> Bias:
+    def _bias_for(self, q: Tensor) -> tuple[Bias, tuple[Tensor, ...]]:
         if _checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
             raise ValueError(
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
@@ -65,8 +65,8 @@ class RelativeBias(Encoding):
             )
         return self._bound()
 
-    def _bound(self) -> Bias:
-        return self.at
+    def _bound(self) -> tuple[Bias, tuple[Tensor, ...]]:
+        return self.at, tuple(self.parameters()) if self._parameters or self._modules else ()
 
     def _heads_of(self, rank: int, world_size: int) -> slice:
         if self.num_heads % _checks.integer("world_size", world_size, 1):

@@ -54,7 +54,7 @@ class T5Bias(RelativeBias):
         nn.init.normal_(self.weight, std=INIT_STD)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._bound()(distances, dtype)
+        return self._bound()[0](distances, dtype)
 
     def shard(self, rank: int, world_size: int) -> "T5Bias":
         """A module with a copy of one rank's columns, where heads are split across ranks in equal runs."""
@@ -64,10 +64,11 @@ class T5Bias(RelativeBias):
         new.weight = nn.Parameter(columns.clone(memory_format=torch.contiguous_format), self.weight.requires_grad)
         return new
 
-    def _bound(self) -> Bias:
-        # The backward pass calls this again, by when torch.func.functional_call has put another weight back.
-        weight, buckets = self.weight, self._buckets
-        return lambda distances, dtype: functional.t5_bias(distances, weight.to(dtype), buckets.beside(distances))
+    def _bound(self) -> tuple[Bias, tuple[Tensor, ...]]:
+        # The backward pass calls the bias again, by when torch.func.functional_call has put another weight back. It
+        # differentiates each block with respect to this view, so that hooks on the weight run only once.
+        weight, buckets = self.weight[:], self._buckets
+        return lambda at, dtype: functional.t5_bias(at, weight.to(dtype), buckets.beside(at)), (weight,)
 
     def _constants(self) -> Iterable[Constant]:
         return (self._buckets,)

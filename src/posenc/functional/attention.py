@@ -1,5 +1,7 @@
 """Attention that lines its queries up with a KV cache, and takes masks, documents and a relative bias."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,13 +18,19 @@ def attend(
     positions: Tensor | None = None,
     *,
     bias: Bias | None = None,
+    weights: Sequence[Tensor] = (),
     causal: bool = False,
     mask: Tensor | None = None,
     documents: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`; `bias` is a function like `RelativeBias.at`."""
+    """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
+
+    Args:
+        bias: a function like `RelativeBias.at`.
+        weights: every tensor that `bias` reads and that needs a gradient.
+    """
     _check_shapes(q, k, v)
     if (_checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
         raise ValueError(
@@ -38,7 +46,7 @@ def attend(
         mask = _four_axes(mask, q, k)
     scale = None if scale is None else _checks.number("scale", scale)
     dropout = _checks.probability("dropout", dropout) if dropout != 0 else 0.0
-    return attention.attend(q, k, v, Rules(causal, mask, documents, positions, bias, scale, dropout))
+    return attention.attend(q, k, v, Rules(causal, mask, documents, positions, bias, tuple(weights), scale, dropout))
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
