@@ -1,4 +1,4 @@
-"""Rotating q (1, 32, L, 128) and k (1, 8, L, 128). posenc computes its angles in the call; the peers' tables are ready."""
+"""Rotating q (1, 32, L, 128) and k (1, 8, L, 128). posenc computes its angles; the peers' tables are ready."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -109,7 +109,9 @@ def against_peers() -> Races:
         )
     q, k = (x.requires_grad_() for x in inputs(512))
 
-    def both_ways(forward: Work, gradients: tuple[Tensor, Tensor] = inputs(512)) -> Work:  # noqa: B008
+    gradients = inputs(512)
+
+    def both_ways(forward: Work) -> Work:
         return lambda: torch.autograd.grad(forward(), (q, k), gradients)
 
     yield (

@@ -31,12 +31,13 @@ class Tutorial(torch.nn.Module):
 
 def tables() -> Races:
     for rows in (5000, 100_000):
+        like = torch.empty(1, rows, DIM)
         yield (
             f"{rows:,} rows",
             {
                 "posenc": lambda rows=rows: posenc.Sinusoidal(DIM).table(rows),
                 "tutorial": partial(Tutorial, DIM, rows),
-                "positional-encodings": lambda like=torch.empty(1, rows, DIM): PositionalEncoding1D(DIM)(like),
+                "positional-encodings": lambda like=like: PositionalEncoding1D(DIM)(like),
                 "allocate and fill": partial(torch.ones, rows, DIM),
             },
         )
@@ -93,6 +94,6 @@ def main() -> None:
         for length in (250_000, 1_000_000):
             seconds, megabytes = footprint(long_forward, backend, length)
             rows.append(
-                [f"{length:,} tokens, {backend}", duration(seconds), f"{megabytes - length * DIM * 4e-6:.0f} MB"]
+                [f"{length:,} tokens, {backend}", duration(seconds), f"{round(megabytes - length * DIM * 4e-6)} MB"]
             )
     print_table(["Long forward", "time", "memory beyond input and output"], rows)

@@ -25,7 +25,7 @@ def steady_allocator() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def race(contenders: Mapping[str, Work], seconds: float = 2.0) -> dict[str, float]:
+def race(contenders: Mapping[str, Work], seconds: float = 3.0) -> dict[str, float]:
     """Median seconds per call. Contenders take turns in shuffled order, so that drift and noise fall on all alike."""
     repeats = {}
     for name, work in contenders.items():
@@ -65,7 +65,7 @@ def duration(seconds: float) -> str:
 
 
 def footprint(prepare: Callable[..., Work], *arguments: object) -> tuple[float, float]:
-    """The seconds that `prepare(*arguments)()` takes, and the megabytes that it adds to peak resident memory (Linux)."""
+    """The seconds that `prepare(*arguments)()` takes, and the megabytes that it adds to peak memory (Linux only)."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_footprint, (prepare, *arguments))
 

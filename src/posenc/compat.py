@@ -86,9 +86,9 @@ class PositionalEncoding(Sinusoidal):
             if wrong.any():
                 row, channel = wrong.nonzero()[0].tolist()
                 return (
-                    f"it is not the sinusoid: position {first + row}, channel {channel} holds {rows[row, channel]:.6g}, "
-                    f"not {exact[row, channel]:.6g}; keep it with posenc.Learned.from_weight(pe[0]), or name its "
-                    "convention with posenc.pretrained.identify(pe[0])"
+                    f"it is not the sinusoid: position {first + row}, channel {channel} holds "
+                    f"{rows[row, channel]:.6g}, not {exact[row, channel]:.6g}; keep it with "
+                    "posenc.Learned.from_weight(pe[0]), or name its convention with posenc.pretrained.identify(pe[0])"
                 )
         return None
 

@@ -73,7 +73,9 @@ def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:
         return _fractional_radians(turns, positions, offset, dtype)
     else:
         whole = positions if type(offset) is int and offset == 0 else positions + offset
-    return _dot(whole, turns[:, 0]).to(dtype) * RADIANS_PER_PHASE
+    phase = _dot(whole, turns[:, 0]).to(dtype)
+    # In place is faster, but torch 2.6 cannot export it.
+    return phase * RADIANS_PER_PHASE if torch.compiler.is_compiling() else phase.mul_(RADIANS_PER_PHASE)
 
 
 def _fractional_radians(turns: Tensor, positions: Tensor, offset: int, dtype: torch.dtype) -> Tensor:

@@ -51,7 +51,7 @@ class BackendStatus(NamedTuple):
 
 _REMEDIES = {
     "cpu": "reinstall posenc with GCC or Clang on the PATH; `pip install -v .` shows the compiler's errors",
-    "triton": "it needs the triton package and a CUDA device",
+    "triton": "it needs Triton 3.6 or later and a CUDA device",
 }
 _selected: Backend = "auto"
 

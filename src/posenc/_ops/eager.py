@@ -58,8 +58,13 @@ def _rotate_block(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor, interleaved:
         return
     u, v = reference.split_pairs(x, pairs, interleaved)
     out_u, out_v = reference.split_pairs(out, pairs, interleaved)
-    direct = x.dtype == cos.dtype and out is not x  # or else the partial sums need room of their own
-    u_cos, u_sin = torch.mul(u, cos, out=out_u if direct else None), torch.mul(u, sin, out=out_v if direct else None)
+    if x.dtype == cos.dtype and out is not x:
+        # One pass along whole rows is much faster than two along half rows.
+        torch.mul(x[..., : 2 * pairs], reference.join_pairs(cos, cos, interleaved), out=out[..., : 2 * pairs])
+        out_u.addcmul_(v, sin, value=-1)
+        out_v.addcmul_(u, sin)
+        return
+    u_cos, u_sin = u * cos, u * sin  # in float32, and before u is overwritten
     torch.addcmul(u_cos, v, sin, value=-1, out=out_u)
     torch.addcmul(u_sin, v, cos, out=out_v)
 
