@@ -8,10 +8,11 @@ import torch
 from onnx import TensorProto, helper
 from rotary_embedding_torch import apply_rotary_emb
 from torch import Tensor
+from transformers import LlamaConfig, LlamaModel
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import posenc
-from benchmarks.timing import Work, print_races
+from benchmarks.timing import Work, print_races, print_table, race
 
 Races = Iterator[tuple[str, dict[str, Work]]]
 
@@ -140,7 +141,21 @@ def ready_angles() -> Races:
                 )
 
 
+@torch.no_grad()
+def print_share_of_a_model() -> None:
+    """Four layers of SmolLM2-135M's shape, against transformers' rotation of their queries and keys."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    model, rows = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=4)).eval(), []
+    for length in (1, 512):
+        q, k = (torch.randn(1, length, heads, 64).transpose(1, 2) for heads in (9, 3))
+        rotation = partial(apply_rotary_pos_emb, q, k, *model.rotary_emb(q, torch.arange(length)[None]))
+        times = race({"model": partial(model, torch.ones(1, length, dtype=torch.int64)), "rotation": rotation})
+        rows.append([f"L = {length}", f"{4 * times['rotation'] / times['model']:.1%}"])
+    print_table(["A small Llama in transformers", "share of its time in rotation"], rows)
+
+
 def main() -> None:
     print_races("Rotation", against_copy())
     print_races("Rotation, float32", against_peers())
     print_races("`cos_sin` ready, float32, L = 512", ready_angles())
+    print_share_of_a_model()
