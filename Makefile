@@ -22,7 +22,7 @@ lint: .venv/developer
 	$(BIN)/lint-imports --no-cache --no-logo
 
 docs: .venv/developer
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 pictures: .venv/developer
 	$(BIN)/python docs/make_pictures.py
