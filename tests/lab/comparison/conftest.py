@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from posenc._progress import silent
 from posenc.lab.comparison import Settings, compare
 
 
@@ -21,7 +22,7 @@ def text(tmp_path):
 def trial(tmp_path, text, tiny):
     """Compare on the small text, into a folder of this name, with these changes to the tiny settings."""
 
-    def run(folder="out", schemes=("rotary",), sources=text, report=None, **changes):
+    def run(folder="out", schemes=("rotary",), sources=text, report=silent, **changes):
         settings = dataclasses.replace(tiny, **changes)
         return compare(sources, output=tmp_path / folder, schemes=schemes, settings=settings, report=report)
 
