@@ -1,4 +1,4 @@
-/* Both kernels, for every dtype. The angles of a few positions go into a tile that fits the first-level cache, and the
+/* Both kernels, for every dtype. The angles of a few positions go into a tile that stays in cache, and the
  * tile is applied to every slice, so each tensor is read once and written once and no table is ever in memory. */
 #include "vector.h"
 #include "waves.h"
@@ -109,7 +109,8 @@ static struct sink sink_at(const struct job *job, int64_t row, int64_t position)
 bool WORK(const struct job *job, int thread, int threads) {
     struct waves waves = {.padded = (job->pairs + LANES - 1) / LANES * LANES};
     /* The sinusoid of an odd width may end on a zero channel that no pair fills. */
-    const int64_t pitch = (job->layout == DOUBLED ? 4 : 2) * waves.padded + (!job->rotation && job->width > 2 * waves.padded ? LANES : 0);
+    const int64_t zeros = !job->rotation && job->width > 2 * waves.padded ? LANES : 0;
+    const int64_t pitch = (job->layout == DOUBLED ? 4 : 2) * waves.padded + zeros;
     const int64_t span = tile_length(job, pitch), tile_size = span * pitch + 2 * LANES; /* a last vector overhangs */
 
     const size_t phase_bytes = waves.padded * sizeof(uint64_t), line = 64;
@@ -127,7 +128,8 @@ bool WORK(const struct job *job, int thread, int threads) {
     /* A sinusoid that only one slice takes, and that needs no rounding or cutting, skips the tile. */
     const bool direct = !job->rotation && slices == 1 && job->dtype == REAL && job->width == 2 * job->pairs;
     tile.part = by_slice ? thread : 0, tile.parts = by_slice ? threads : 1;
-    const int64_t begin = by_slice ? 0 : tiles * thread / threads, end = by_slice ? tiles : tiles * (thread + 1) / threads;
+    const int64_t begin = by_slice ? 0 : tiles * thread / threads;
+    const int64_t end = by_slice ? tiles : tiles * (thread + 1) / threads;
 
     for (int64_t i = begin; i < end; i++) {
         tile.row = i / per_row, tile.first = i % per_row * span, tile.count = MIN(span, job->length - tile.first);
