@@ -36,4 +36,5 @@ for _ in range(20):
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.2f} -> {losses[-1]:.2f} on {dist.get_world_size()} ranks")
 assert losses[-1] < losses[0] / 2
+dist.barrier()
 dist.destroy_process_group()

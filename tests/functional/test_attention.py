@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import posenc
 from posenc._ops import attention
@@ -130,7 +131,7 @@ def test_blocks_inside_activation_checkpointing(name, reentrant, small_blocks, d
     def run(x):
         return pe.attend(x.sin(), x, x, at, causal=True, documents=at // 25, dropout=0.2).sin().sum()
 
-    for attempt in (run, lambda x: torch.utils.checkpoint.checkpoint(run, x, use_reentrant=reentrant)):
+    for attempt in (run, lambda x: checkpoint(run, x, use_reentrant=reentrant)):
         torch.manual_seed(0)
         x.grad = None
         pe.zero_grad()

@@ -1,6 +1,7 @@
 """Run by test_distributed.py under torchrun: two gloo ranks must match one process, for every scheme."""
 
 import copy
+import faulthandler
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -113,6 +114,7 @@ def split_heads(name):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(240, exit=True)  # a rank that hangs ends itself
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     rank, folder, mesh = dist.get_rank(), Path(sys.argv[1]), init_device_mesh("cpu", (2,))
     chunks = torch.arange(12).view(4, 3)
@@ -128,4 +130,5 @@ if __name__ == "__main__":
         (folder / f"{name}.{rank}.passed").touch()
     if FSDP_RUNS_ON_CPU:
         sinusoidal_start_under_fsdp()
+    dist.barrier()  # without it, torch 2.6 can hang on the way out
     dist.destroy_process_group()

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from posenc._ops.angles import working_dtype
 from posenc._ops.tracing import exporting, transformed
@@ -97,7 +96,11 @@ class _Blocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rules: Rules, step: int, q: Tensor, k: Tensor, v: Tensor, *sources: Tensor | None) -> Tensor:
         ctx.rules, ctx.step, ctx.sources = rules, step, sources
-        ctx.random = (torch.get_rng_state(), *get_device_states(q)) if rules.dropout else None
+        ctx.random = None
+        if rules.dropout:
+            from torch.utils.checkpoint import get_device_states  # here, because in torch 2.6 it loads sympy
+
+            ctx.random = torch.get_rng_state(), *get_device_states(q)
         ctx.save_for_backward(q, k, v, rules.mask)
         out = q.new_empty(*q.shape[:3], v.shape[3])
         # With dropout, both passes must make the same call, or SDPA may choose kernels that drop different scores.
@@ -117,6 +120,8 @@ class _Blocks(torch.autograd.Function):
         replay = torch.random.fork_rng(ctx.random and ctx.random[1], bool(ctx.random), device_type=device)
         with replay, torch.enable_grad(), torch.autocast(device, enabled=False):
             if ctx.random:
+                from torch.utils.checkpoint import set_device_states
+
                 torch.set_rng_state(ctx.random[0])
                 set_device_states(*ctx.random[1:], device_type=device)
             for places, parts, out in _each_block(q, k, v, inputs[3], ctx.step, ctx.rules):
