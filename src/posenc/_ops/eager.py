@@ -27,7 +27,7 @@ def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axi
             and block.gain == 1
         ):
             angle = radians(block, count, dtype)
-            torch.complex(angle.sin(), angle.cos_(), out=_as_complex(target))  # twice as fast as stack
+            torch.complex(angle.sin(), angle.cos_(), out=_as_complex(target))  # interleaves with no extra copy
             continue
         waves = reference.align(reference.sinusoid(block, count, dim, layout, dtype), out.ndim, seq_axis)
         if x is None:
