@@ -7,7 +7,7 @@ from posenc.lab.comparison import Comparison
 from posenc.lab.comparison.page import render
 
 # Written by release 0.1.0. Never edit or remake it: files like it are on users' disks.
-STORED = Path(__file__).with_name("results-v1.json")
+STORED = Path(__file__).parents[2] / "released" / "results-v1.json"
 
 
 def within(stored, now):
