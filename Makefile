@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-KERNELS := $(wildcard src/posenc/_ops/csrc/*)
+KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint docs pictures bench test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
 
@@ -41,7 +41,7 @@ test-sanitizers: .venv/developer
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/posenc build/sanitized/
 	gcc -O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fopenmp -fPIC -shared \
 		-Wall -Wextra -Werror -Wno-psabi -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		$(filter %.c,$(KERNELS)) -lm -o build/sanitized/posenc/_ops/_kernels.abi3.so
+		$(filter %.c,$(KERNELS)) -lm -o build/sanitized/posenc/_ops/engines/_kernels.abi3.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys tests/_ops/test_cpu.py
 

@@ -21,9 +21,9 @@ class BuildKernels(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "posenc._ops._kernels",
-            sources=sorted(glob("src/posenc/_ops/csrc/*.c")),
-            depends=sorted(glob("src/posenc/_ops/csrc/*.h")),
+            "posenc._ops.engines._kernels",
+            sources=sorted(glob("src/posenc/_ops/engines/csrc/*.c")),
+            depends=sorted(glob("src/posenc/_ops/engines/csrc/*.h")),
             extra_compile_args=["-O3", "-g0", "-Wno-psabi", "-fvisibility=hidden", "-ffp-contract=fast"],
             libraries=["m"],
             py_limited_api=True,

@@ -68,3 +68,10 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """Whatever the test registers is forgotten afterwards."""
+    module = sys.modules[posenc.register.__module__]
+    monkeypatch.setattr(module, "_FACTORIES", dict(module._FACTORIES))

@@ -20,9 +20,11 @@ def python(*arguments, cwd=ROOT, **environment):
     return done.stdout
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, cwd=ROOT):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     where = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     interface = "lo0" if sys.platform == "darwin" else "lo"
-    return python("-m", "torch.distributed.run", *where, *arguments, GLOO_SOCKET_IFNAME=interface, OMP_NUM_THREADS="1")
+    return python(
+        "-m", "torch.distributed.run", *where, *arguments, cwd=cwd, GLOO_SOCKET_IFNAME=interface, OMP_NUM_THREADS="1"
+    )

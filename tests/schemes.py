@@ -7,6 +7,7 @@ from posenc import scaling
 
 DIM, HEADS, LIMIT = 16, 2, 96
 HEAD_DIM = DIM // HEADS
+MODEL = posenc.ModelSpec(DIM, HEADS, max_length=LIMIT, causal=True)
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 SCHEMES = {
@@ -21,6 +22,7 @@ SCHEMES = {
     "sinusoidal-grid": lambda: posenc.SinusoidalGrid(DIM),
     "learned-grid": lambda: posenc.LearnedGrid((LIMIT // 8, 8), DIM),
     "multi-axis-rotary": lambda: posenc.MultiAxisRotary(HEAD_DIM),
+    "composed": lambda: posenc.Compose(posenc.Rotary(HEAD_DIM), posenc.ALiBi(HEADS), posenc.T5Bias(HEADS)),
 }
 GRIDS = (posenc.SinusoidalGrid, posenc.LearnedGrid, posenc.MultiAxisRotary)
 #: Those that act on one tensor when called.

@@ -10,6 +10,15 @@ from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
 BLOCK = re.compile(r"(<!-- needs a GPU -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+#: For each example, what to pick out of its output, and what must be true of that.
+EXPECTED = {
+    "decode_with_offset": (r"(\w+): ten", lambda *names: names == ("sinusoidal", "learned", "rotary", "alibi", "t5")),
+    "long_sequence": (r"largest error (\S+)", lambda error: 0 < float(error) < 5e-7),
+    "migrate_from_tutorial": (r": (.*)", lambda saved, shape: (saved, shape) == ("['0.weight']", "(1, 20000, 64)")),
+    "torchrun_fsdp": (r"[\d.]+", lambda first, last, ranks: float(last) < float(first) / 2 and ranks == "2"),
+    "transformer_encoder": (r"by (\S+)", lambda none, *others: float(none) < 1e-4 < min(map(float, others))),
+    "vit_resolution": (r"(\d+)% right", lambda trained, resized, tuned: int(trained) > 90 < int(tuned)),
+}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +29,7 @@ PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("
         if BLOCK.search(text)
     ],
 )
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "page"}
     for needs_gpu, code in BLOCK.findall(PAGES[page]):
@@ -28,12 +37,17 @@ def test_page(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), namespace)
 
 
+def printed(script, capsys):
+    if not script.name.startswith("torchrun"):
+        runpy.run_path(str(script))
+        return capsys.readouterr().out
+    if not FSDP_RUNS_ON_CPU:
+        pytest.skip("FSDP2 needs a GPU in this release of torch")
+    return torchrun(script)
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(script, capsys):
-    if script.name.startswith("torchrun"):
-        if not FSDP_RUNS_ON_CPU:
-            pytest.skip("FSDP2 needs a GPU in this release of torch")
-        print(torchrun(script))
-    else:
-        runpy.run_path(str(script))
-    assert capsys.readouterr().out
+    pattern, is_right = EXPECTED[script.stem]
+    found = re.findall(pattern, printed(script, capsys))
+    assert is_right(*found), found

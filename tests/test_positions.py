@@ -36,3 +36,11 @@ def test_grids_are_row_major(device):
 def test_wrong_arguments(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_lengths_in_a_full_graph():
+    compiled = torch.compile(positions.from_lengths, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.tensor([3, 2])).tolist() == [0, 1, 2, 0, 1]
+    assert compiled(torch.tensor([1, 3])).tolist() == [0, 0, 1, 2]
+    with pytest.raises(RuntimeError, match="negative"):
+        compiled(torch.tensor([3, -1]))

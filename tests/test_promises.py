@@ -1,9 +1,11 @@
-"""What every scheme must survive, on every backend."""
+"""What every scheme must survive: `check_encoding` on every backend, and what it leaves out.
 
-import copy
+`every_callable` marks the tests of calling a module on one tensor, which the biases do not offer.
+"""
+
 import io
-import pickle
 from concurrent.futures import ThreadPoolExecutor
+from inspect import signature
 
 import pytest
 import torch
@@ -13,12 +15,18 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import posenc
+from posenc.testing import check_encoding
 from tests.oracle import close
-from tests.schemes import CALLABLE, DIM, FLOATS, GRIDS, SCHEMES, Block, call, place, width
+from tests.schemes import CALLABLE, DIM, FLOATS, GRIDS, MODEL, SCHEMES, Block, call, place, width
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 every_callable = pytest.mark.parametrize("name", CALLABLE)
 ROWS = [[0, 1, 2, 3, 4], [50, 6, 7, 90, 9]]
+
+
+@every_scheme
+def test_check_encoding(name, backend, device):
+    check_encoding(lambda model: SCHEMES[name](), model=MODEL, device=device, skip=["compile"])  # see stack/
 
 
 @every_callable
@@ -35,17 +43,6 @@ def test_result_has_the_input_dtype_and_is_rounded_once(name, dtype, backend):
 
 
 @every_callable
-def test_a_row_depends_on_no_other_row_or_call(name, backend):
-    pe, positions = SCHEMES[name](), torch.tensor(ROWS)
-    x = torch.randn(2, 5, width(pe))
-    first = call(pe, x, positions)
-    call(pe, torch.randn(1, 90, width(pe), dtype=torch.float64))
-    assert torch.equal(call(pe, x, positions), first)
-    close(call(pe, x[:1]), first[:1])
-    close(call(pe, x[1:], positions[1]), first[1:])
-
-
-@every_callable
 def test_position_forms_agree(name, backend):
     pe = SCHEMES[name]()
     x, counted = torch.randn(2, 3, 5, width(pe)), torch.arange(5)
@@ -53,8 +50,7 @@ def test_position_forms_agree(name, backend):
     for positions in (counted, counted[None], counted.expand(2, 5), counted.int(), counted.to(torch.uint8)):
         close(call(pe, x, positions, offset=3), expected)
     close(call(pe, x, offset=3), expected)
-    if "dynamic" not in name and "longrope" not in name:
-        close(call(pe, x, offset=torch.tensor(3)), expected)
+    close(call(pe, x, offset=torch.tensor(3)), expected)
     assert not torch.allclose(call(pe, x), expected)
 
 
@@ -69,14 +65,15 @@ def test_any_leading_dimensions(name, shape, backend):
         close(out.flatten(0, -2)[-shape[-1] :], call(pe, x.flatten(0, -2)[-shape[-1] :]))
 
 
-@pytest.mark.parametrize("name", [name for name in posenc.SCHEMES if name in CALLABLE])
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "seq_dim" in signature(type(SCHEMES[name]())).parameters])
 @pytest.mark.parametrize("seq_dim", [0, 1, -3])
 def test_seq_dim(name, seq_dim, backend):
     pe = SCHEMES[name]()
-    moved = posenc.build(name, dim=DIM, num_heads=2, max_length=96, seq_dim=seq_dim)
+    options = {key: value for key, value in pe.get_options().items() if key in signature(type(pe)).parameters}
+    moved = type(pe)(**options | {"seq_dim": seq_dim})
     moved.load_state_dict(pe.state_dict())
     x = torch.randn(2, 3, 5, width(pe))
-    for positions in (None, torch.tensor(ROWS)):
+    for positions in (None, place(pe, 5, torch.tensor(ROWS))):
         close(moved(x.movedim(2, seq_dim), positions).movedim(seq_dim, 2), pe(x, positions))
 
 
@@ -114,22 +111,20 @@ def test_results_do_not_alias_the_module(name, backend):
 
 
 @every_callable
-def test_first_and_second_gradients(name, backend):
+def test_second_gradients(name, backend):
     pe = SCHEMES[name]().double()
     x = torch.randn(2, 5, width(pe), dtype=torch.float64, requires_grad=True)
-    run = lambda x: call(pe, x, torch.tensor(ROWS)).sin()  # noqa: E731
-    assert torch.autograd.gradcheck(run, x, fast_mode=True)
-    assert torch.autograd.gradgradcheck(run, x, fast_mode=True)
+    assert torch.autograd.gradgradcheck(lambda x: call(pe, x, torch.tensor(ROWS)).sin(), x, fast_mode=True)
 
 
-@every_callable
+@every_scheme
 def test_positions_may_advance_before_backward(name, backend):
-    pe, positions = SCHEMES[name](), torch.arange(5)
-    x = torch.randn(1, 5, width(pe), requires_grad=True)
-    (expected,) = torch.autograd.grad(call(pe, x).sum(), x)
-    out = call(pe, x, positions)
-    positions += 1
-    close(torch.autograd.grad(out.sum(), x)[0], expected)
+    block, x, positions = Block(name), torch.randn(1, 5, DIM, requires_grad=True), torch.arange(5)
+    inputs = [x, *block.parameters()]
+    expected = torch.autograd.grad(block(x, positions.clone()).sin().sum(), inputs)
+    out = block(x, positions)
+    positions *= 3
+    torch.testing.assert_close(torch.autograd.grad(out.sin().sum(), inputs), expected)
 
 
 @every_callable
@@ -143,9 +138,9 @@ def test_function_transforms(name, device):
         close(forward_ad.unpack_dual(run(forward_ad.make_dual(x, tangent))).tangent, slope, 1e-12)
     close(torch.func.vmap(run)(x), run(x), 1e-12)
     close(torch.func.jacrev(run)(x[0]), torch.autograd.functional.jacobian(run, x[0], vectorize=True), 1e-12)
-    if "dynamic" not in name and "longrope" not in name:
-        positions = torch.tensor(ROWS)
-        close(torch.func.vmap(lambda x, p: call(pe, x, p))(x, positions), call(pe, x, positions), 1e-12)
+    positions, pinned = torch.tensor(ROWS), {"length": 96} if isinstance(pe, posenc.RotaryBase) else {}
+    run_at = lambda x, positions: call(pe, x, positions, **pinned)  # noqa: E731
+    close(torch.func.vmap(run_at)(x, positions), run_at(x, positions), 1e-12)
 
 
 @every_callable
@@ -158,6 +153,8 @@ def test_wrong_input_is_refused(name, backend):
             call(pe, torch.zeros(2, 5, wrong))
     with pytest.raises(TypeError, match="token ids"):
         call(pe, x.long())
+    with pytest.raises(TypeError, match="is a nested tensor; pad it"):
+        pe(torch.nested.nested_tensor([x[0, :3], x[1, :2]], layout=torch.jagged))
     with pytest.raises(TypeError, match="must be a torch.Tensor"):
         pe(x, [0, 1, 2, 3, 4])
     for dtype in (torch.float16, torch.bfloat16, torch.bool):
@@ -180,51 +177,46 @@ def test_wrong_input_is_refused(name, backend):
 @every_scheme
 def test_only_learned_weights_are_state(name):
     pe = SCHEMES[name]()
-    assert list(pe.state_dict()) == (["weight"] if name in ("learned", "learned-grid", "t5") else [])
+    weights = {"learned": ["weight"], "learned-grid": ["weight"], "t5": ["weight"], "composed": ["parts.2.weight"]}
+    assert list(pe.state_dict()) == weights.get(name, [])
     assert not list(pe.buffers())
 
 
-@every_scheme
+@pytest.mark.parametrize("name", sorted(SCHEMES.keys() - {"composed"}))
 def test_repr_rebuilds_the_module_and_options_are_fixed(name):
     block, x = Block(name), torch.randn(2, 12, DIM)
     expected, state = block(x), block.state_dict()
     block.pe = eval(repr(block.pe), vars(posenc.encodings) | vars(posenc.scaling))
     block.load_state_dict(state)
     assert torch.equal(block(x), expected)
-    for option in block.pe._options:
+    for option in block.pe.get_options():
         with pytest.raises(AttributeError, match=f"{option} is fixed"):
             setattr(block.pe, option, 3)
 
 
 @every_scheme
-def test_casting_leaves_formulas_exact(name, backend):
+def test_the_legacy_cast_leaves_formulas_exact(name, device):
     block, x = Block(name), torch.randn(2, 12, DIM)
     for weight in block.parameters():
-        weight.data = weight.data.half().bfloat16().float()
+        weight.data = weight.data.half().float()
     expected = block(x)
-    assert torch.equal(block.bfloat16().float()(x), expected)
     assert torch.equal(block.type(torch.float16).float()(x), expected)
 
 
 @every_scheme
-def test_meta_initialisation(name, backend, device):
-    normal, x = Block(name), torch.randn(2, 12, DIM)
+def test_shapes_follow_on_the_meta_device(name):
     with torch.device("meta"):
-        emptied, assigned = Block(name), Block(name)
-        with posenc.use_backend("auto"):
-            assert assigned(x.to("meta")).shape == x.shape
-    emptied.to_empty(device=device).load_state_dict(normal.state_dict())
-    assigned.load_state_dict(normal.state_dict(), assign=True)
-    assert torch.equal(emptied(x), normal(x))
-    assert torch.equal(assigned(x), normal(x))
+        out = Block(name)(torch.empty(2, 12, DIM))
+    assert (out.shape, out.is_meta) == ((2, 12, DIM), True)
 
 
 @every_scheme
-def test_training_after_inference_mode(name, backend):
-    used = Block(name)
-    fresh, x = copy.deepcopy(used), torch.randn(2, 13, DIM, requires_grad=True)
+def test_training_a_module_whose_constants_were_made_in_inference_mode(name, backend):
+    fresh, x = Block(name), torch.randn(2, 13, DIM, requires_grad=True)
     with torch.inference_mode():
+        used = Block(name)
         used(x)
+    used.load_state_dict(fresh.state_dict(), assign=True)
     assert torch.equal(*(torch.autograd.grad(block(x).square().sum(), x)[0] for block in (used, fresh)))
 
 
@@ -250,18 +242,16 @@ def test_float32_needs_no_float64(name, device):
 
     block, x, positions = Block(name), torch.randn(2, 12, DIM), torch.arange(12)
     with Watch():
-        block(x), block(x, positions if name in ("learned", "learned-grid", "t5") else positions + 0.5)
+        block(x), block(x, positions if name in ("learned", "learned-grid", "t5", "composed") else positions + 0.5)
     assert torch.float32 in made
     assert torch.float64 not in made
 
 
 @every_scheme
-def test_pickling_and_copying(name, backend):
-    block, x = Block(name), torch.randn(2, 12, DIM)
-    torch.save(block, file := io.BytesIO())
-    file.seek(0)
-    for twin in (pickle.loads(pickle.dumps(block)), copy.deepcopy(block), torch.load(file, weights_only=False)):
-        assert torch.equal(twin(x), block(x))
+def test_saving_a_whole_module(name, device):
+    block, x, file = Block(name), torch.randn(2, 12, DIM), io.BytesIO()
+    torch.save(block, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), block(x))
 
 
 @every_scheme

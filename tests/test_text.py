@@ -33,7 +33,7 @@ def test_a_byte_order_mark_decides_the_encoding(tmp_path, codec, line_end, encod
 @pytest.mark.parametrize("codec", ["cp1252", "utf-16-le"])
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, codec):
     path = saved(tmp_path / "a.txt", TEXT.encode(codec))
-    with pytest.raises(ValueError, match=f"a.txt is .*--encoding {codec}"):
+    with pytest.raises(ValueError, match=f"a.txt is .*encoding='{codec}'"):
         read(path)
     assert read(path, encoding=codec) == TEXT
 
@@ -50,6 +50,10 @@ def test_a_piece_may_end_inside_a_character_or_a_line_end(monkeypatch, text, lin
     chunks = list(_text.read_chunks(["-"]))
     assert "".join(chunks) == text
     assert all(0 < len(chunk) <= size + 1 for chunk in chunks)
+
+
+def test_text_that_starts_like_the_mark_of_utf_7(tmp_path):
+    assert read(saved(tmp_path / "a.txt", "+/v8 é")) == "+/v8 é"
 
 
 def test_each_file_starts_on_a_new_line(tmp_path):
@@ -76,9 +80,9 @@ def test_a_folder_is_its_visible_files_in_order_of_name(tmp_path):
         (b" \r\n\t\n", "is empty"),
         (gzip.compress(TEXT.encode(), mtime=0), "is binary"),
         (b"plain, then\0", "is binary"),
-        (b"one\ntwo\ncaf\xe9 au lait\n", "is not valid utf-8 at line 3; .*--encoding"),
-        ("cut short: €".encode()[:-1], "is not valid utf-8 at line 1"),
-        ("one\ntwo".encode("utf-16")[:-1], "is not valid utf-16-.e at line 2; .*save it again"),
+        (b"one\ntwo\ncaf\xe9 au lait\n", "is binary, or is not valid utf-8 at line 3; .*encoding="),
+        ("cut short: €".encode()[:-1], "is binary, or is not valid utf-8 at line 1"),
+        ("one\ntwo".encode("utf-16")[:-1], "is binary, or is not valid utf_16 at line 2; .*save it again"),
     ],
 )
 @pytest.mark.parametrize("size", [6, 2**20])
@@ -96,7 +100,7 @@ def test_a_missing_file_is_reported_before_any_is_read(tmp_path):
 
 def test_wrong_arguments(tmp_path):
     for encoding in ("klingon", "base64"):
-        with pytest.raises(ValueError, match=f"unknown --encoding '{encoding}'"):
+        with pytest.raises(ValueError, match=f"unknown encoding='{encoding}'"):
             read(tmp_path, encoding=encoding)
     with pytest.raises(ValueError, match="is empty"):
         read(tmp_path)

@@ -6,51 +6,44 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Names load on first use, because the command line lives in this package and --help must not wait for torch.
-_MODULES = ("compat", "functional", "lab", "plot", "positions", "pretrained", "scaling")
+_MODULES = ("checks", "compat", "functional", "lab", "plot", "positions", "pretrained", "scaling", "testing")
 _BACKEND_FUNCTIONS = ("backends", "set_backend", "use_backend")
 
 __all__ = [
     "SCHEMES",
     "ALiBi",
+    "Additive",
+    "Compose",
     "Encoding",
     "IndexColumn",
     "Learned",
     "LearnedGrid",
+    "ModelSpec",
     "MultiAxisRotary",
     "RelativeBias",
     "Rotary",
+    "RotaryBase",
     "Sinusoidal",
     "SinusoidalGrid",
     "T5Bias",
     "backends",
     "build",
+    "checks",
     "compat",
     "functional",
     "positions",
+    "register",
+    "registered_schemes",
     "scaling",
     "set_backend",
     "use_backend",
 ]
 
 if TYPE_CHECKING:
-    from posenc import compat, functional, positions, scaling
+    from posenc import checks, compat, functional, positions, scaling
     from posenc import lab as lab
     from posenc._ops.backends import backends, set_backend, use_backend
-    from posenc.encodings import (
-        SCHEMES,
-        ALiBi,
-        Encoding,
-        IndexColumn,
-        Learned,
-        LearnedGrid,
-        MultiAxisRotary,
-        RelativeBias,
-        Rotary,
-        Sinusoidal,
-        SinusoidalGrid,
-        T5Bias,
-        build,
-    )
+    from posenc.encodings import *
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,11 +1,14 @@
 """Writing files and folders so that each is complete or absent, and none of the user's is lost."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 
 def check_writable(path: Path, *, overwrite: bool = False) -> None:
@@ -13,7 +16,7 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file")
     if not overwrite and os.path.lexists(path):
-        raise FileExistsError(f"{path} already exists; choose another name, or pass --force to replace it")
+        raise FileExistsError(f"{path} already exists; choose another name, or pass overwrite=True to replace it")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
@@ -29,38 +32,64 @@ def check_new_folder(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a hidden path beside `path` to write to. It becomes `path` if the block succeeds, and is removed if not."""
+    """Yield a hidden path to write to. It becomes `path`, with the old file's mode, if the block succeeds."""
     check_writable(path, overwrite=overwrite)
-    partial = _beside(path)
-    try:
-        try:
-            partial.touch(exist_ok=False)
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror}") from error
+    with _workspace(path) as partial:
         yield partial
         _flush(partial)
         check_writable(path, overwrite=overwrite)  # the work may have taken long
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """`atomic` for a new folder."""
-    (partial := _beside(path)).mkdir()
-    try:
+    with _workspace(path) as partial:
+        partial.mkdir()
         yield partial
         for file in filter(Path.is_file, partial.rglob("*")):
             _flush(file)
         check_new_folder(path)
         partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _beside(path: Path) -> Path:
-    return path.with_name(f".posenc-{secrets.token_hex(6)}.partial")
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock file, and then remove it. If another process holds it, raise `TimeoutError` at once."""
+    with FileLock(path, blocking=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot remove an open file, so there filelock does
+                path.unlink()
+
+
+@contextmanager
+def naming_full_disk(target: object) -> Iterator[None]:
+    """A write that finds no room does not say what it was writing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise OSError(f"cannot write {target}: {error.strerror}") from error
+        raise
+
+
+@contextmanager
+def _workspace(path: Path) -> Iterator[Path]:
+    """A path in a private folder beside `path`. A lock tells the folders in use from those that killed runs left."""
+    for abandoned in path.parent.glob(f".posenc-{'[0-9a-f]' * 12}.partial"):
+        with suppress(OSError), locked(abandoned.with_suffix(".lock")):
+            shutil.rmtree(abandoned) if abandoned.is_dir() else abandoned.unlink()
+    folder = path.with_name(f".posenc-{secrets.token_hex(6)}.partial")
+    with naming_full_disk(path), locked(folder.with_suffix(".lock")):
+        try:
+            folder.mkdir(0o700)
+            yield folder / "content"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -13,7 +13,7 @@ def precisely() -> AbstractContextManager[Context]:
     return localcontext(Context(prec=50, traps=[]))
 
 
-def ladder(pairs: int, base: float | Decimal, steps: float) -> list[Decimal]:
+def inverse_frequencies(pairs: int, base: float | Decimal, steps: float) -> list[Decimal]:
     """`base ** (-k / steps)` for each pair `k`."""
     with precisely():
         ratio = (-Decimal(base).ln() / Decimal(steps)).exp()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 #: Called as `report(task, done, total)`.
-Report = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 
 
 def silent(task: str, done: int, total: int) -> None:

@@ -5,20 +5,17 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 CHUNK_BYTES = 2**20
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 # What file managers and archivers leave in a folder, and hide.
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+# A byte that cannot be decoded becomes NUL, which no text holds, so that one test finds both and can name the line.
+codecs.register_error("posenc.nul", lambda error: ("\0", error.end))
 
 
 def read_chunks(sources: Sequence[str | Path], *, encoding: str | None = None) -> Iterator[str]:
@@ -39,7 +36,7 @@ def read_chunks(sources: Sequence[str | Path], *, encoding: str | None = None) -
     try:
         "a".encode(encoding or "utf-8")  # unlike codecs.lookup, this refuses base64 and its kind
     except LookupError:
-        raise ValueError(f"unknown --encoding {encoding!r}; some usual ones are utf-8, cp1252 and utf-16-le") from None
+        raise ValueError(f"unknown encoding={encoding!r}; some usual ones are utf-8, cp1252 and utf-16-le") from None
 
     last = "\n"
     # Listed first, so that a mistyped last name is reported before a gigabyte has been read.
@@ -78,43 +75,32 @@ def _files_of(source: str | Path) -> list[str]:
 
 
 def _read(path: str, encoding: str | None) -> Iterator[str]:
-    if path == "-":
-        if sys.stdin is None:
-            raise OSError("standard input is closed; name a file")
-        yield from _decode(sys.stdin.buffer, _name(path), encoding)
-        return
+    if path == "-" and sys.stdin is None:
+        raise OSError("standard input is closed; name a file")
     try:
-        with open(path, "rb") as file:
-            yield from _decode(file, path, encoding)
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb", buffering=0) as file:
+            yield from _decode(file, _name(path), encoding)
     except OSError as error:
-        raise type(error)(f"cannot read {path}: {error.strerror}") from error
+        raise type(error)(f"cannot read {_name(path)}: {error.strerror}") from error
+    except UnicodeError as error:  # such as UTF-16 of unknown byte order
+        raise ValueError(f"cannot read {_name(path)}: {error}") from error
 
 
-def _decode(file: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:
-    binary = (
-        f"{name} is binary, not text; give plain, uncompressed text, "
-        "or pass --encoding utf-16-le if it is UTF-16 without a byte order mark"
-    )
-    data, line = file.read(CHUNK_BYTES), 1
-    marked = next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), None)
-    codec = marked or encoding or "utf-8"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)(), translate=True)
-    while True:
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeError as error:
-            if b"\0" in data and not marked:
-                raise ValueError(binary) from None
-            if isinstance(error, UnicodeDecodeError):
-                line += error.object[: error.start].decode(codec, "replace").count("\n")
-            fix = "its byte order mark says so, whatever --encoding does, so save it again"
-            fix = fix if marked else "name its encoding, as in --encoding cp1252"
-            raise ValueError(f"{name} is not valid {codec} at line {line:,}; {fix}") from None
-        if "\0" in text:
-            raise ValueError(binary)
-        line += text.count("\n")
-        if text := text.replace("\ufeff", ""):  # not only the first: `cat` leaves the marks of the files that it joins
-            yield text
-        if not data:
-            return
-        data = file.read(CHUNK_BYTES)
+def _decode(file: Any, name: str, encoding: str | None) -> Iterator[str]:
+    buffered = io.BufferedReader(file)
+    marked, mark = identify_sig_or_bom(buffered.peek(4))
+    codec = (encoding or "utf-8") if mark.isascii() else marked  # UTF-7's mark is also ordinary text
+    stream = io.TextIOWrapper(buffered, codec, errors="posenc.nul")
+    line = 1
+    try:
+        while text := stream.read(CHUNK_BYTES):
+            readable, nul, _ = text.partition("\0")
+            line += readable.count("\n")
+            if nul:
+                fix = "name its encoding, as in encoding='cp1252' or encoding='utf-16-le'"
+                fix = fix if mark.isascii() else "its byte order mark names that encoding, so save it again"
+                raise ValueError(f"{name} is binary, or is not valid {codec} at line {line:,}; {fix}")
+            if text := text.replace("\ufeff", ""):  # `cat` leaves the marks of the files that it joins
+                yield text
+    finally:
+        stream.detach().detach()  # or they would close standard input

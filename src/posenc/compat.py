@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
 from posenc.encodings import Sinusoidal
 
 __all__ = ["PositionalEncoding", "Positional_Encoding", "TableMismatchError", "positional_encoding"]
@@ -51,20 +51,19 @@ class PositionalEncoding(Sinusoidal):
 
     @_refusing_dropout
     def __init__(self, d_model: int, max_len: int = 5000) -> None:
-        super().__init__(_checks.width("d_model", d_model))
-        self._fix(d_model=self.dim, max_len=_checks.integer("max_len", max_len, 1))
+        super().__init__(checks.width("d_model", d_model))
+        self.set_options(d_model=self.dim, max_len=checks.integer("max_len", max_len, 1))
+        self.register_load_state_dict_pre_hook(_drop_stored_table)  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_home" in state:  # pickled by release 0.1.0, which had no hook
+            self.register_load_state_dict_pre_hook(_drop_stored_table)  # type: ignore[no-untyped-call]
 
     @property
     def pe(self) -> Tensor:
         """The `(1, max_len, d_model)` table, made afresh, with the dtype and device that a buffer would have."""
-        return self.table(self.max_len, dtype=self._home.dtype)[None]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if (key := prefix + "pe") in state_dict:
-            if problem := self._problem_with(_checks.floats(key, state_dict[key]).detach()):
-                raise TableMismatchError(f"cannot load {key!r} of shape {tuple(state_dict[key].shape)}: {problem}")
-            state_dict = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        return self.table(self.max_len, dtype=self._device_anchor.dtype)[None]
 
     def _problem_with(self, stored: Tensor) -> str | None:
         if stored.ndim == 3 and stored.shape[0] != 1 and stored.shape[1] == 1:
@@ -93,6 +92,13 @@ class PositionalEncoding(Sinusoidal):
         return None
 
 
+def _drop_stored_table(module: PositionalEncoding, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if (key := prefix + "pe") in state_dict:
+        table = checks.floats(key, state_dict.pop(key)).detach()
+        if problem := module._problem_with(table):
+            raise TableMismatchError(f"cannot load {key!r} of shape {tuple(table.shape)}: {problem}")
+
+
 class Positional_Encoding(PositionalEncoding):
     """`PositionalEncoding` with the length first.
 
@@ -105,8 +111,8 @@ class Positional_Encoding(PositionalEncoding):
 
     @_refusing_dropout
     def __init__(self, seq_len: int, d_model: int) -> None:
-        super().__init__(d_model, _checks.integer("seq_len", seq_len, 1))
-        self._fix(seq_len=self.max_len)
+        super().__init__(d_model, checks.integer("seq_len", seq_len, 1))
+        self.set_options(seq_len=self.max_len)
 
 
 def positional_encoding(seq_len: int, d_model: int) -> Tensor:
@@ -117,4 +123,4 @@ def positional_encoding(seq_len: int, d_model: int) -> Tensor:
         tensor([[0.0000, 1.0000],
                 [0.8415, 0.5403]])
     """
-    return Sinusoidal(_checks.width("d_model", d_model)).table(_checks.integer("seq_len", seq_len, 0))
+    return Sinusoidal(checks.width("d_model", d_model)).table(checks.integer("seq_len", seq_len, 0))

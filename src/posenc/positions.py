@@ -1,4 +1,4 @@
-"""Who stands where: position tensors for padded, packed and gridded input."""
+"""Position ids for padded, packed and gridded input."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from posenc import _checks
+from posenc import checks
 
 __all__ = ["from_documents", "from_lengths", "from_mask", "grid", "multimodal", "normalized"]
 
@@ -34,14 +34,16 @@ def from_lengths(lengths: Sequence[int] | Tensor) -> Tensor:
         tensor([0, 1, 2, 0, 1])
     """
     if not isinstance(lengths, Tensor):
-        counts = [_checks.integer("each length", n, 0) for n in _checks.sequence("lengths", lengths)]
+        counts = [checks.integer("each length", n, 0) for n in checks.sequence("lengths", lengths)]
         lengths = torch.tensor(counts, dtype=torch.int64)
-    lengths = _checks.integers("lengths", lengths)
-    if lengths.ndim != 1 or bool((lengths < 0).any()):
+    lengths = checks.integers("lengths", lengths)
+    readable = not torch.compiler.is_compiling()  # in a graph, repeat_interleave refuses a negative count itself
+    if lengths.ndim != 1 or (readable and bool((lengths < 0).any())):
         raise ValueError(f"lengths must be one row of counts, none negative, but got {lengths}")
-    _checks.elements("a sequence", int(lengths.sum()))
+    if readable:
+        checks.elements("a sequence", int(lengths.sum()))
     starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-    return torch.arange(len(starts), device=lengths.device) - starts
+    return torch.arange(starts.shape[0], device=lengths.device) - starts
 
 
 def from_documents(ids: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -55,13 +57,14 @@ def from_documents(ids: Tensor, mask: Tensor | None = None) -> Tensor:
         >>> from_documents(torch.tensor([7, 7, 7, 9, 9]))
         tensor([0, 1, 2, 0, 1])
     """
-    ids = _checks.integers("ids", ids)
-    if ids.ndim == 0 or (mask is not None and _checks.tensor("mask", mask).shape != ids.shape):
+    ids = checks.integers("ids", ids)
+    if ids.ndim == 0 or (mask is not None and checks.tensor("mask", mask).shape != ids.shape):
         other = "" if mask is None else f" and mask {tuple(mask.shape)}"
         raise ValueError(f"ids, and mask if given, must have one shape (..., seq), but got {tuple(ids.shape)}{other}")
     real = torch.ones_like(ids) if mask is None else _real_tokens(mask)
     before = real.cumsum(-1) - real
-    return (before - (before * (ids != ids.roll(1, -1))).cummax(-1).values) * real
+    before_document = (before * (ids != ids.roll(1, -1))).cummax(-1).values
+    return (before - before_document) * real
 
 
 def grid(*shape: int, device: Device = None) -> Tensor:
@@ -73,8 +76,8 @@ def grid(*shape: int, device: Device = None) -> Tensor:
     """
     if not shape:
         raise ValueError("grid needs the size of each axis, as in grid(height, width)")
-    sizes = [_checks.integer("each size of a grid", n, 0) for n in shape]
-    _checks.elements("a grid", *sizes)
+    sizes = [checks.integer("each size of a grid", n, 0) for n in shape]
+    checks.elements("a grid", *sizes)
     axes = torch.meshgrid([torch.arange(n, device=device) for n in sizes], indexing="ij")
     return torch.stack(axes, -1).flatten(0, -2)
 
@@ -89,7 +92,8 @@ def normalized(mask: Tensor) -> Tensor:
         >>> normalized(torch.tensor([[True, True, False]])).flatten()
         tensor([3.1416, 6.2832, 6.2832])
     """
-    if (real := _real_tokens(mask)).ndim < 2:
+    real = _real_tokens(mask)
+    if real.ndim < 2:
         raise ValueError(f"mask must have shape (batch, *grid), but got {tuple(mask.shape)}")
     shares = [real.cumsum(axis).float() / (real.sum(axis, keepdim=True).float() + 1e-6) for axis in range(1, real.ndim)]
     return torch.stack(shares, -1).flatten(1, -2) * math.tau
@@ -122,7 +126,7 @@ def multimodal(segments: Sequence[int | Sequence[int]], *, device: Device = None
 
 
 def _real_tokens(mask: Tensor) -> Tensor:
-    if _checks.tensor("mask", mask).dtype != torch.bool and mask.dtype not in _checks.INTEGERS:
+    if checks.tensor("mask", mask).dtype != torch.bool and mask.dtype not in checks.INTEGERS:
         # An additive mask holds 0 on real tokens, so reading floats as flags would invert it.
         raise TypeError(f"mask must be boolean or integer, True or 1 on real tokens, but has dtype {mask.dtype}")
     if mask.ndim == 0:

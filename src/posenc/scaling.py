@@ -8,16 +8,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
-from typing import Any
+from typing import NoReturn
 
-from posenc import _checks
-from posenc._precise import TAU, ladder, precisely
+from posenc import checks
+from posenc._precise import TAU, inverse_frequencies, precisely
 
 __all__ = ["NTK", "DynamicNTK", "Linear", "Llama3", "LongRoPE", "Proportional", "Scaling", "YaRN"]
 
 
+class _UnusableLength:
+    """Can be passed on, and nothing else. Arithmetic and ordering already fail on a plain object."""
+
+    def __eq__(self, *other: object) -> NoReturn:
+        raise TypeError("the length was read")
+
+    __bool__ = __eq__
+
+
 class Scaling:
-    """The base of all rules. Alone, it changes nothing."""
+    """The base of all rules. Alone, it changes nothing. A subclass overrides `frequencies`, `gain` or both."""
+
+    #: Whether `frequencies` reads `length`. `reads_length` also notices a rule that does so without saying.
+    depends_on_length = False
 
     @property
     def gain(self) -> float:
@@ -27,21 +39,28 @@ class Scaling:
     def frequencies(self, dim: int, base: float, length: int = 0) -> list[Decimal]:
         """Radians per position for each of `dim / 2` pairs, in a sequence of `length` tokens."""
         with precisely():
-            return self._rescale(ladder(dim // 2, base, dim / 2), Decimal(base), length)
+            return self._rescale(inverse_frequencies(dim // 2, base, dim / 2), Decimal(base), length)
+
+    def reads_length(self, dim: int, base: float) -> bool:
+        """Whether the frequencies must be worked out again for each length."""
+        if self.depends_on_length or type(self).__module__ == __name__:
+            return self.depends_on_length
+        try:
+            self.frequencies(dim, base, _UnusableLength())  # type: ignore[arg-type]
+        except Exception:  # any other fault is raised again by the next call, which has a real length
+            return True
+        return False
 
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
         return theta
 
-    def _numbers(self, *names: str, optional: bool = False, **bounds: float) -> None:
+    def _check_numbers(self, *names: str, optional: bool = False, **bounds: float) -> None:
         for name in names:
             if not (optional and getattr(self, name) is None):
-                self._store(name, _checks.number(name, getattr(self, name), **bounds))
+                vars(self)[name] = checks.number(name, getattr(self, name), **bounds)
 
-    def _length(self, name: str, least: int = 1) -> None:
-        self._store(name, _checks.integer(name, getattr(self, name), least))
-
-    def _store(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
+    def _check_length(self, name: str, least: int = 1) -> None:
+        vars(self)[name] = checks.integer(name, getattr(self, name), least)
 
 
 @dataclass(frozen=True)
@@ -56,7 +75,7 @@ class Linear(Scaling):
     factor: float
 
     def __post_init__(self) -> None:
-        self._numbers("factor", above=0)
+        self._check_numbers("factor", above=0)
 
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
         return [f / Decimal(self.factor) for f in theta]
@@ -74,7 +93,7 @@ class NTK(Scaling):
     factor: float
 
     def __post_init__(self) -> None:
-        self._numbers("factor", above=0)
+        self._check_numbers("factor", above=0)
 
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
         return _stretch_base(theta, Decimal(self.factor))
@@ -91,10 +110,11 @@ class DynamicNTK(Scaling):
 
     factor: float
     original_length: int
+    depends_on_length = True
 
     def __post_init__(self) -> None:
-        self._numbers("factor", least=1)
-        self._length("original_length")
+        self._check_numbers("factor", least=1)
+        self._check_length("original_length")
 
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
         excess = max(length - self.original_length, 0)
@@ -130,10 +150,10 @@ class YaRN(Scaling):
     mscale_all_dim: float | None = None
 
     def __post_init__(self) -> None:
-        self._numbers("factor", "beta_fast", "beta_slow", above=0)
-        self._numbers("attention_factor", "mscale", "mscale_all_dim", optional=True, above=0)
-        self._length("original_length")
-        _checks.flag("truncate", self.truncate)
+        self._check_numbers("factor", "beta_fast", "beta_slow", above=0)
+        self._check_numbers("attention_factor", "mscale", "mscale_all_dim", optional=True, above=0)
+        self._check_length("original_length")
+        checks.flag("truncate", self.truncate)
         if self.beta_fast < self.beta_slow:
             raise ValueError(f"beta_fast={self.beta_fast} must be at least beta_slow={self.beta_slow}")
         if (self.mscale is None) != (self.mscale_all_dim is None):
@@ -182,8 +202,8 @@ class Llama3(Scaling):
     high_freq_factor: float = 4.0
 
     def __post_init__(self) -> None:
-        self._numbers("factor", "low_freq_factor", "high_freq_factor", above=0)
-        self._length("original_length")
+        self._check_numbers("factor", "low_freq_factor", "high_freq_factor", above=0)
+        self._check_length("original_length")
         if self.high_freq_factor < self.low_freq_factor:
             raise ValueError(
                 f"high_freq_factor={self.high_freq_factor} must be at least low_freq_factor={self.low_freq_factor}"
@@ -217,13 +237,14 @@ class LongRoPE(Scaling):
     _: KW_ONLY
     factor: float | None = None
     attention_factor: float | None = None
+    depends_on_length = True
 
     def __post_init__(self) -> None:
         for name in ("short_factor", "long_factor"):
-            values = _checks.sequence(name, getattr(self, name))
-            self._store(name, tuple(_checks.number(f"each {name}", value, above=0) for value in values))
-        self._numbers("factor", "attention_factor", optional=True, above=0)
-        self._length("original_length", least=2)
+            values = checks.sequence(name, getattr(self, name))
+            vars(self)[name] = tuple(checks.number(f"each {name}", value, above=0) for value in values)
+        self._check_numbers("factor", "attention_factor", optional=True, above=0)
+        self._check_length("original_length", least=2)
         if len(self.short_factor) != len(self.long_factor):
             raise ValueError(
                 f"short_factor has {len(self.short_factor)} numbers and long_factor {len(self.long_factor)}; "
@@ -262,8 +283,8 @@ class Proportional(Scaling):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        self._numbers("fraction", least=0)
-        self._numbers("factor", above=0)
+        self._check_numbers("fraction", least=0)
+        self._check_numbers("factor", above=0)
         if self.fraction > 1:
             raise ValueError(f"fraction is the share of pairs that turn, at most 1, but got {self.fraction}")
 
@@ -273,7 +294,7 @@ class Proportional(Scaling):
 
 
 def _stretch_base(theta: list[Decimal], factor: Decimal) -> list[Decimal]:
-    return [f * g for f, g in zip(theta, ladder(len(theta), factor, max(len(theta) - 1, 1)), strict=True)]
+    return [f * g for f, g in zip(theta, inverse_frequencies(len(theta), factor, max(len(theta) - 1, 1)), strict=True)]
 
 
 def _blend(frequency: Decimal, factor: float, share: Decimal) -> Decimal:

@@ -51,7 +51,7 @@ def main():
     from triton.runtime import driver
 
     with mock.patch("torch.cuda.is_available", return_value=True):
-        from posenc._ops import triton as engine
+        from posenc._ops.engines import triton as engine
     kernels, run = [], engine.encode.run
     engine.serves = lambda x: True
     engine.encode.run = lambda *arguments, warmup, **options: kernels.append(run(*arguments, warmup=True, **options))

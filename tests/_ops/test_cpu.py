@@ -150,7 +150,7 @@ def test_a_named_backend_does_not_fall_back():
 
 
 def test_auto_takes_the_kernel(monkeypatch):
-    from posenc._ops import cpu
+    from posenc._ops.engines import cpu
 
     seen, real = [], cpu.run
     monkeypatch.setattr(cpu, "run", lambda *arguments: seen.append(real(*arguments)))

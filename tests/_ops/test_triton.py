@@ -31,7 +31,7 @@ WAVE_LAYOUTS = ["interleaved", "sin_cos", "cos_sin"]
 def engine(device, monkeypatch):
     """Every test runs on the kernel, and the interpreter takes the same tiles as a card."""
     with posenc.use_backend("triton"):
-        from posenc._ops import triton
+        from posenc._ops.engines import triton
 
         monkeypatch.setattr(triton, "INTERPRETER_TOKENS", 0)
         yield triton

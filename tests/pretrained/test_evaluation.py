@@ -111,13 +111,13 @@ def test_replacing_a_rule_is_noted(tmp_path):
     ("model_type", "changes", "options", "message"),
     [
         ("bert", {}, {}, "needs a causal language model"),
-        ("gpt2", {}, {"length": 400}, "has 400 tokens, but --length 400 needs 401"),
+        ("gpt2", {}, {"length": 400}, "has 400 tokens, but length=400 needs 401"),
         ("gpt2", {}, {"starts": [10**6]}, "has 0 tokens from character 1,000,000 on"),
         ("gpt2", {}, {"text": __file__}, "pass a Path"),
         ("gpt2", {}, {"methods": ["yarn"]}, "does not apply"),
         ("gpt2", {}, {"dtype": "int8"}, "unknown dtype"),
         ("gpt2", {"vocab_size": 8}, {}, "use the model's own tokenizer"),
-        ("bloom", {"seq_length": None}, {}, "give --trained-length"),
+        ("bloom", {"seq_length": None}, {}, "give trained_length="),
         ("mpt", {}, {"trained_length": 20}, "over the model's limit of 16"),
     ],
 )

@@ -90,7 +90,7 @@ def test_an_existing_rule_is_replaced_only_on_request(source, out, tmp_path):
         "rope_theta": 300,
     }
     tiny.save(source, "llama", rope_parameters=rule)
-    with pytest.raises(ValueError, match="already scales its positions by YaRN.*--replace-scaling"):
+    with pytest.raises(ValueError, match="already scales its positions by YaRN.*replace_scaling=True"):
         extend(source, out, length=LONGER)
     done = extend(source, out, length=LONGER, method="linear", replace_scaling=True)
     assert repr(load(out)) == repr(posenc.Rotary(16, base=300, scaling=scaling.Linear(5)))
@@ -238,16 +238,16 @@ def test_image_processors_keep_their_share_of_the_picture(before, after, source,
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("gpt2", {}, "either --length"),
-        ("gpt2", {"length": 32, "image_size": 32}, "either --length"),
-        ("gpt2", {"length": 0}, "--length must be at least 1"),
+        ("gpt2", {}, "either length="),
+        ("gpt2", {"length": 32, "image_size": 32}, "either length="),
+        ("gpt2", {"length": 0}, "length must be at least 1"),
         ("gpt2", {"length": 16}, "already takes 16 tokens"),
-        ("gpt2", {"image_size": 32}, "takes text, so give --length"),
+        ("gpt2", {"image_size": 32}, "takes text, so give length="),
         ("gpt2", {"length": 32, "method": "yarn"}, "does not apply to gpt2; choose from interpolate, append"),
-        ("gpt2", {"length": 32, "trained_length": 8}, "leave --trained-length out"),
-        ("gpt2", {"length": 32, "device": "abacus"}, "cannot use --device abacus"),
+        ("gpt2", {"length": 32, "trained_length": 8}, "leave trained_length= out"),
+        ("gpt2", {"length": 32, "device": "abacus"}, "cannot use device=abacus"),
         ("gptj", {"length": 32, "method": "yarn"}, "choose from extrapolate"),
-        ("vit", {"length": 32}, "takes images, so give --image-size"),
+        ("vit", {"length": 32}, "takes images, so give image_size="),
         ("vit", {"image_size": 30}, "4-pixel patches; try 28 or 32"),
     ],
 )

@@ -125,7 +125,7 @@ if __name__ == "__main__":
         if name in CALLABLE:
             split_sequence(name, chunks.view(2, 6))
             split_sequence(name, chunks[[0, 3, 1, 2]].view(2, 6))
-        elif name != "none":
+        elif name in ("alibi", "t5"):
             split_heads(name)
         (folder / f"{name}.{rank}.passed").touch()
     if FSDP_RUNS_ON_CPU:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from posenc.testing import PROMISES, check_encoding
 from tests.oracle import close
-from tests.schemes import DIM, LIMIT, SCHEMES, Block
+from tests.schemes import DIM, LIMIT, MODEL, SCHEMES, Block
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 
@@ -36,13 +37,8 @@ def agree(outs, expected):
 
 
 @every_scheme
-def test_lengths_do_not_recompile(name):
-    block, counter = Block(name), CompileCounter()
-    compiled = torch.compile(block, fullgraph=True, backend=counter)
-    for length in (8, 16, 33, 12, 64, 7):
-        x = torch.randn(2, length, DIM)
-        agree([compiled(x)], [block(x)])
-    assert counter.frame_count <= 2
+def test_the_promise_to_compile(name):
+    check_encoding(lambda model: SCHEMES[name](), model=MODEL, skip=set(PROMISES) - {"compile"})
 
 
 @pytest.mark.parametrize("name", ["sinusoidal", "learned", "index", "rotary", "rotary-dynamic"])

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from posenc._checks import MAX_POSITION
 from posenc._ops.constant import Constant
 from posenc._precise import TAU, precisely
+from posenc.checks import MAX_POSITION
 
 RADIANS_PER_PHASE = math.tau / 2**64
 MAX_FREQUENCY = 2**30

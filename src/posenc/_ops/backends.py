@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from posenc import _checks
-from posenc._ops import eager
+from posenc import checks
 from posenc._ops.angles import Angles, Source
-from posenc._ops.tracing import tracer
+from posenc._ops.engines import eager
+from posenc._ops.torch_compat import tracer
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
@@ -66,8 +66,9 @@ def set_backend(name: Backend) -> None:
         >>> set_backend("auto")
     """
     global _selected
-    if _checks.choice("backend", name, Backend) in _REMEDIES and isinstance(why := _load(name), str):
-        raise RuntimeError(f"the {name} backend is not available: {why}")
+    loaded = _load(name) if checks.choice("backend", name, Backend) in _REMEDIES else None
+    if isinstance(loaded, str):
+        raise RuntimeError(f"the {name} backend is not available: {loaded}")
     _selected = name
 
 
@@ -130,6 +131,6 @@ def choose(xs: Sequence[Tensor], source: Source) -> Engine | None:
 def _load(name: str) -> _Native | str:
     """A native backend, or why there is none."""
     try:
-        return cast(_Native, importlib.import_module(f"posenc._ops.{name}"))
+        return cast(_Native, importlib.import_module(f"posenc._ops.engines.{name}"))
     except ImportError as error:
         return f"{error}; {_REMEDIES[name]}"

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc._ops.tracing import tracer
+from posenc._ops.torch_compat import tracer
+
+CPU = torch.device("cpu")
 
 
 class Constant:
@@ -16,19 +18,19 @@ class Constant:
 
     def __init__(self, values: Any, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
-            self.master = torch.tensor(values, dtype=dtype, device="cpu")
+            self.master = torch.tensor(values, dtype=dtype, device=CPU)
         self._copies: dict[torch.device, Tensor] = {}
 
-    def beside(self, x: Tensor) -> Tensor:
-        """The values on the device of `x`. They must not be written to."""
-        if x.is_cpu:
+    def on(self, device: torch.device) -> Tensor:
+        """The values on a device. They must not be written to."""
+        if device == CPU:
             return self.master
-        if x.device in self._copies:
-            return self._copies[x.device]
-        if x.is_meta or tracer(x):
-            return self.master.to(x.device)
+        if device in self._copies:
+            return self._copies[device]
+        if device.type == "meta" or tracer():
+            return self.master.to(device)
         with torch.inference_mode(False):
-            return self._copies.setdefault(x.device, self.master.to(x.device))
+            return self._copies.setdefault(device, self.master.to(device))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As numbers, so that torch.load's map_location cannot take the master off the CPU.

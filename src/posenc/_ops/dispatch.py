@@ -9,7 +9,7 @@ from torch import Tensor
 from posenc._ops import reference
 from posenc._ops.angles import Angles, Source, Tables, working_dtype
 from posenc._ops.backends import Engine, choose
-from posenc._ops.tracing import tracer
+from posenc._ops.torch_compat import tracer
 
 
 def sinusoid(angles: Angles, shape: Sequence[int], length: int, layout: str, dtype: torch.dtype) -> Tensor:

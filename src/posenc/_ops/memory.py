@@ -1,23 +1,24 @@
 """Whether writing to tensors would write to some address twice."""
 
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 from torch import Tensor
 
 
 def overlap(x: Tensor, other: Tensor | None = None) -> bool:
     """Slices of one fused projection do not overlap, although they interleave."""
-    if other is None:
-        return _overlaps_itself(x)
-    if _overlaps_itself(x) or _overlaps_itself(other):
+    if _overlaps_itself(x) or (other is not None and _overlaps_itself(other)):
         return True
-    if not x.numel() or not other.numel():
-        return False
-    # They share an element if steps forwards in x and backwards in the other can cover the gap between their starts.
-    steps: dict[int, list[int]] = {}
-    for side, tensor in enumerate((other, x)):
-        for stride, size in zip(tensor.stride(), tensor.shape, strict=True):
-            if size > 1:
-                steps.setdefault(stride, [0, 0])[side] = size - 1
-    return _covers(sorted(steps.items()), (other.data_ptr() - x.data_ptr()) // x.itemsize)
+    return other is not None and bool(x.numel() and other.numel()) and np.shares_memory(_layout(x), _layout(other))
+
+
+def _layout(x: Tensor) -> Any:
+    """An array with the addresses of `x`. Nothing reads it, so they may be on any device."""
+    strides = tuple(stride * x.itemsize for stride in x.stride())
+    interface = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"V{x.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _overlaps_itself(x: Tensor) -> bool:
@@ -28,12 +29,3 @@ def _overlaps_itself(x: Tensor) -> bool:
             return x.numel() > 0
         reach += stride * (size - 1)
     return False
-
-
-def _covers(steps: list[tuple[int, list[int]]], gap: int) -> bool:
-    if not steps:
-        return gap == 0
-    *shorter, (stride, (back, forth)) = steps
-    behind, ahead = (sum(length * counts[side] for length, counts in shorter) for side in (0, 1))
-    counts = range(max(-back, -((ahead - gap) // stride)), min(forth, (gap + behind) // stride) + 1)
-    return any(_covers(shorter, gap - count * stride) for count in counts)

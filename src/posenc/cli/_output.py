@@ -1,36 +1,30 @@
 """Everything that the commands print. Users' text is never read as markup or as terminal escapes."""
 
-import dataclasses
 import json
-import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from posenc._progress import Report
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+from posenc._progress import ProgressCallback
 
 
 def plain(text: object) -> Text:
     """Control characters, and bytes that were not text, are shown as escapes."""
     shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return Text(shown.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def say(text: object = "") -> None:
-    Console().print(plain(text), soft_wrap=True)
+    _print(plain(text).plain)
 
 
 def fail(message: str, status: int) -> NoReturn:
@@ -48,15 +42,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as drawn:
         console.print(table)
-    print(re.sub(r" +$", "", drawn.get(), flags=re.MULTILINE), end="")
+    _print(re.sub(r" +$", "", drawn.get(), flags=re.MULTILINE).removesuffix("\n"))
 
 
 def print_json(record: Any) -> None:
-    print(json.dumps(_jsonable(record), indent=2, allow_nan=False))
+    from pydantic_core import to_jsonable_python
+
+    _print(json.dumps(to_jsonable_python(record, inf_nan_mode="null", fallback=str), indent=2))
 
 
 @contextmanager
-def progress() -> Iterator[Report]:
+def progress() -> Iterator[ProgressCallback]:
     """Yield a `report(task, done, total)` that draws a bar with the time left, where standard error is a terminal."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
@@ -71,13 +67,9 @@ def progress() -> Iterator[Report]:
         yield report
 
 
-def _jsonable(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if isinstance(value, (str, int, float, type(None))) else str(value)
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        sys.stdout = None  # or Python would try again at exit, and report that too
+        raise OSError(f"cannot write to standard output: {error.strerror}") from error

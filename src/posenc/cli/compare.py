@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-import posenc
-from posenc.cli._output import Json, fail, print_json, print_table, progress, say
+from posenc.cli._arguments import Json, Schemes, TextEncoding, scheme_names
+from posenc.cli._output import fail, print_json, print_table, progress, say
 
 
 def _option(panel: str, description: str, *names: str) -> Any:
@@ -17,11 +17,8 @@ def compare(
         list[str] | None,
         typer.Argument(help="Text files, folders, or - for standard input. By default, the text of Python's help."),
     ] = None,
-    schemes: Annotated[
-        list[str] | None,
-        typer.Option(help="Separated by commas. By default all: none,index,sinusoidal,learned,rotary,alibi,t5."),
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of files that are not UTF-8, such as cp1252.")] = None,
+    schemes: Schemes = None,
+    encoding: TextEncoding = None,
     seeds: Annotated[int, _option("Training", "Runs of each scheme; two or more give a spread.")] = 1,
     steps: Annotated[int, _option("Training", "Steps in each run.")] = 1400,
     length: Annotated[int, _option("Training", "Bytes in a training sequence.")] = 64,
@@ -40,18 +37,18 @@ def compare(
     After Ctrl-C or a kill, the same command resumes.
     """
     from posenc.lab import comparison
-    from posenc.lab.comparison.team import own_rank
+    from posenc.lab.comparison.process_group import own_rank
 
     settings = comparison.Settings(
         steps=steps, length=length, batch_size=batch_size, learning_rate=learning_rate, seeds=seeds, held_out=held_out,
-        dim=dim, num_heads=num_heads, num_layers=num_layers, device=device,
-        precision=precision,  # type: ignore[arg-type]
+        dim=dim, num_heads=num_heads, num_layers=num_layers, device=device.lower(),
+        precision=precision.lower(),  # type: ignore[arg-type]
     )  # fmt: skip
-    names = ",".join(schemes).replace(",", " ").lower().split() if schemes else posenc.SCHEMES
+    chosen = scheme_names(schemes)
     try:
         with progress() as report:
             found = comparison.compare(
-                files or (), output=output, schemes=names, settings=settings, encoding=encoding, report=report
+                files or (), output=output, schemes=chosen, settings=settings, encoding=encoding, report=report
             )
     except KeyboardInterrupt:
         fail("stopped; run the same command again to resume", 130)

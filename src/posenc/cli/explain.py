@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from posenc.cli._output import Json, print_json, print_table, say
+from posenc.cli._arguments import Json
+from posenc.cli._output import print_json, print_table, say
 
 SHOWN_WORDS = 8
 SHOWN_VALUES = 6

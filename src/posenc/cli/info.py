@@ -1,7 +1,8 @@
 import platform
 
 import posenc
-from posenc.cli._output import Json, print_json, print_table, say
+from posenc.cli._arguments import Json
+from posenc.cli._output import print_json, print_table, say
 
 
 def info(as_json: Json = False) -> None:

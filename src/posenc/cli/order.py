@@ -3,7 +3,8 @@ from typing import Annotated
 import typer
 
 import posenc
-from posenc.cli._output import Json, print_json, print_table, progress, say
+from posenc.cli._arguments import Json, Schemes, scheme_names
+from posenc.cli._output import print_json, print_table, progress, say
 
 SHOWN_WORDS = 8
 
@@ -13,7 +14,7 @@ def order(
     second: Annotated[
         str | None, typer.Argument(help="The same words in another order.", show_default="the first, reversed")
     ] = None,
-    schemes: Annotated[str | None, typer.Option(help="Names separated by commas.", show_default="all")] = None,
+    schemes: Schemes = None,
     train: Annotated[bool, typer.Option("--train", help="Also train each scheme to say who did it.")] = False,
     steps: Annotated[int, typer.Option(help="Training steps.")] = 100,
     seed: int = 0,
@@ -21,10 +22,10 @@ def order(
 ) -> None:
     """Show which schemes let a model see word order."""
     second = " ".join(reversed(first.split())) if second is None else second
-    names = posenc.SCHEMES if schemes is None else [name.strip() for name in schemes.split(",")]
-    shifts = posenc.lab.word_shifts(first, second, names, seed=seed)
+    chosen = scheme_names(schemes)
+    shifts = posenc.lab.word_shifts(first, second, chosen, seed=seed)
     with progress() as report:
-        trained = posenc.lab.who_did_it(names, steps=steps, seed=seed, report=report) if train else None
+        trained = posenc.lab.who_did_it(chosen, steps=steps, seed=seed, report=report) if train else None
     if as_json:
         return print_json({"sentences": (first, second), "shifts": shifts, "training": trained})
 

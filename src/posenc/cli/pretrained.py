@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 import posenc
-from posenc.cli._output import Force, Json, print_json, print_table, progress, say
+from posenc.cli._arguments import Json, Overwrite, TextEncoding, integers, names
+from posenc.cli._output import print_json, print_table, progress, say
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 Plot = Annotated[Path | None, typer.Option(help="Also draw a picture: a .png, .svg or .pdf file.")]
@@ -15,15 +16,15 @@ TrainedLength = Annotated[
 _METHODS = "yarn, linear, ntk, dynamic or llama3 for a rotary model; interpolate or append for a table; or extrapolate."
 
 
-def inspect(model: Model, plot: Plot = None, force: Force = False, as_json: Json = False) -> None:
+def inspect(model: Model, plot: Plot = None, overwrite: Overwrite = False, as_json: Json = False) -> None:
     """Say how a pretrained model encodes positions, how long an input it takes, and what disagrees."""
-    _check_plot(plot, force)
+    _check_plot(plot, overwrite)
     with progress() as report:
         found = posenc.pretrained.inspect(model, report=report)
     if plot is not None:
         from posenc.pretrained import plots
 
-        posenc.plot.save(plots.encodings(found), plot, overwrite=force)
+        posenc.plot.save(plots.encodings(found), plot, overwrite=overwrite)
     if as_json:
         return print_json(found)
     say(f"{found.model} ({found.model_type})")
@@ -53,26 +54,27 @@ def evaluate(
     length: Annotated[int, typer.Option(help="How many tokens to score.")],
     method: Annotated[list[str] | None, typer.Option(help=f"Try only these: {_METHODS}")] = None,
     start: Annotated[
-        list[int] | None, typer.Option(help="The character where a sample begins. Repeat it for a mean of several.")
+        list[str] | None, typer.Option(help="The character where a sample begins. List several for their mean.")
     ] = None,
     buckets: Annotated[int, typer.Option(help="Ranges of positions in the table.")] = 4,
     trained_length: TrainedLength = None,
-    encoding: Annotated[str | None, typer.Option(help="Of files that are not UTF-8, such as cp1252.")] = None,
+    encoding: TextEncoding = None,
     device: Device = "cpu",
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     plot: Plot = None,
-    force: Force = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Measure a causal model's loss by position on your text, with each way of extending it, and rank them."""
     from posenc._text import read_chunks
 
-    _check_plot(plot, force)
+    _check_plot(plot, overwrite)
     with progress() as report:
         found = posenc.pretrained.evaluate(
-            model, read_chunks(text, encoding=encoding), length=length, starts=start or (0,), buckets=buckets,
-            methods=",".join(method).replace(",", " ").lower().split() if method else None,
-            trained_length=trained_length, device=device, dtype=dtype, report=report,
+            model, read_chunks(text, encoding=encoding), length=length, buckets=buckets,
+            starts=integers("--start", start) or (0,),
+            methods=names(method), trained_length=trained_length, device=device.lower(), dtype=dtype.lower(),
+            report=report,
         )  # fmt: skip
     if as_json:
         print_json(found)
@@ -100,7 +102,7 @@ def evaluate(
     if plot is not None:  # last, so that a failure here does not lose the figures
         from posenc.pretrained import plots
 
-        posenc.plot.save(plots.losses(found), plot, overwrite=force)
+        posenc.plot.save(plots.losses(found), plot, overwrite=overwrite)
 
 
 def extend(
@@ -121,7 +123,8 @@ def extend(
     with progress() as report:
         done = posenc.pretrained.extend(
             model, output, length=length, image_size=image_size, method=method and method.lower(),
-            replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device, report=report,
+            replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device.lower(),
+            report=report,
         )  # fmt: skip
     if as_json:
         return print_json(done)
@@ -137,11 +140,11 @@ def extend(
     _remarks("note", done.notes)
 
 
-def _check_plot(path: Path | None, force: bool) -> None:
+def _check_plot(path: Path | None, overwrite: bool) -> None:
     if path is not None:
-        from posenc.plot._canvas import check_output
+        from posenc.plot.figures import check_output
 
-        check_output(path, overwrite=force)
+        check_output(path, overwrite=overwrite)
 
 
 def _remarks(label: str, remarks: list[str]) -> None:

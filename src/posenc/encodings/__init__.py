@@ -1,30 +1,17 @@
 """One `nn.Module` for each scheme. They hold options and weights; `posenc.functional` does the arithmetic."""
 
+from posenc.encodings.additive import Additive
 from posenc.encodings.alibi import ALiBi
 from posenc.encodings.base import Encoding
+from posenc.encodings.compose import Compose
 from posenc.encodings.index_column import IndexColumn
 from posenc.encodings.learned import Learned
 from posenc.encodings.learned_grid import LearnedGrid
 from posenc.encodings.multi_axis_rotary import MultiAxisRotary
-from posenc.encodings.registry import SCHEMES, build
+from posenc.encodings.registry import SCHEMES, ModelSpec, build, register, registered_schemes
 from posenc.encodings.relative_bias import RelativeBias
 from posenc.encodings.rotary import Rotary
+from posenc.encodings.rotary_base import RotaryBase
 from posenc.encodings.sinusoidal import Sinusoidal
 from posenc.encodings.sinusoidal_grid import SinusoidalGrid
 from posenc.encodings.t5_bias import T5Bias
-
-__all__ = [
-    "SCHEMES",
-    "ALiBi",
-    "Encoding",
-    "IndexColumn",
-    "Learned",
-    "LearnedGrid",
-    "MultiAxisRotary",
-    "RelativeBias",
-    "Rotary",
-    "Sinusoidal",
-    "SinusoidalGrid",
-    "T5Bias",
-    "build",
-]

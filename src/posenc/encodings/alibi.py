@@ -1,12 +1,11 @@
 """Attention with linear biases."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from posenc import _checks, functional
-from posenc._ops.constant import Constant
+from posenc import checks, functional
 from posenc.encodings.relative_bias import RelativeBias
 
 
@@ -25,24 +24,24 @@ class ALiBi(RelativeBias):
     """
 
     def __init__(self, num_heads: int, *, slopes: Sequence[float] | None = None) -> None:
-        num_heads = _checks.width("num_heads", num_heads)
+        super().__init__(num_heads)
         if slopes is not None:
-            slopes = [_checks.number("each slope", s) for s in _checks.sequence("slopes", slopes)]
+            slopes = [checks.number("each slope", s) for s in checks.sequence("slopes", slopes)]
             if len(slopes) != num_heads:
                 raise ValueError(f"slopes has {len(slopes)} numbers, but num_heads={num_heads}; give one for each head")
-        values = slopes or functional.alibi_slopes(num_heads)
-        self._wide, self._narrow = Constant(values, torch.float64), Constant(values, torch.float32)
-        super().__init__(num_heads)
-        self._options["slopes"] = slopes
+        self.set_options(slopes=slopes)
+        values = torch.tensor(slopes or functional.alibi_slopes(num_heads), dtype=torch.float64, device="cpu")
+        self.register_constant("_slopes_float64", values)
+        self.register_constant("_slopes_float32", values.float())
 
     @property
     def slopes(self) -> Tensor:
         """Positive, float32, `(num_heads,)`, on the module's device: the `alibi_slopes` of flash-attn."""
-        return self._narrow.beside(self._home).clone()
+        return self.get_constant("_slopes_float32", self.default_device).clone()
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        slopes = self._wide if dtype == torch.float64 else self._narrow
-        return functional.alibi(distances, slopes.beside(distances)).to(dtype)
+        name = "_slopes_float64" if dtype == torch.float64 else "_slopes_float32"
+        return functional.alibi(distances, self.get_constant(name, distances.device)).to(dtype)
 
     def shard(self, rank: int, world_size: int) -> "ALiBi":
         """The module for one rank's heads, where heads are split across ranks in equal runs.
@@ -51,8 +50,5 @@ class ALiBi(RelativeBias):
             >>> ALiBi(4).shard(1, 2).slopes
             tensor([0.0156, 0.0039])
         """
-        slopes = self._wide.master[self._heads_of(rank, world_size)].tolist()
-        return ALiBi(len(slopes), slopes=slopes).to(self._home.device)
-
-    def _constants(self) -> Iterable[Constant]:
-        return (self._narrow,)
+        slopes = self.get_constant("_slopes_float64", torch.device("cpu"))[self.heads_of(rank, world_size)].tolist()
+        return ALiBi(len(slopes), slopes=slopes).to(self.default_device)

@@ -1,19 +1,23 @@
 """The interface that every scheme shares."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from posenc import functional
+from posenc import checks, functional
 from posenc._ops.attention import Bias
-from posenc._ops.constant import Constant
-from posenc.functional._arguments import Offset
+from posenc._ops.constant import CPU, Constant
+from posenc._ops.torch_compat import ConvertedModule
+from posenc.functional import Frequencies, Offset, Waves
+
+#: The attributes that pickles of release 0.1.0 hold under other names.
+_RENAMED = {"_home": "_device_anchor", "_wide": "_slopes_float64", "_narrow": "_slopes_float32"}
 
 
-class Encoding(nn.Module):
+class Encoding(ConvertedModule):
     """The three places where a scheme can act on a Transformer. Alone, it is the scheme `"none"`.
 
     A model calls all three, and each scheme overrides the one it needs. `positions` is always None (0, 1, 2, …) or a
@@ -31,12 +35,19 @@ class Encoding(nn.Module):
     extra_channels: int = 0
     #: How many coordinates make a position on a grid; None where a position is one number.
     axes: int | None = None
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__new__(cls)
+        if torch.empty(0).is_meta:
+            module._arguments = args, kwargs  # for _rebuilt_on_cpu
+        return module
 
     def __init__(self) -> None:
         super().__init__()
         self._options: dict[str, Any] = {}
-        # Follows .to() as a buffer would, without being one. It tells formulas where to put what they make.
-        self._home = torch.empty(0, device=_real(torch.empty(0).device))
+        self._constants: dict[str, Constant | Waves | Frequencies] = {}
+        self._device_anchor = _anchor_like(torch.empty(0))
 
     def embed(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """Put positions into token embeddings, `(batch, seq, dim)`. By default, return `x`."""
@@ -77,60 +88,111 @@ class Encoding(nn.Module):
             scale: by default `1 / √head_dim`.
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
         """
-        bias, weights = self._bias_for(q)
+        bias, weights = self._bias_for(q, positions)
+        positions = None if self.axes else positions  # no grid scheme has a bias, so none needs them here
         return functional.attend(
-            q, k, v, None if self.axes else positions,  # no grid scheme has a bias, so none needs them here
+            q, k, v, positions,
             bias=bias, weights=weights, causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
         """Draw the learned weights afresh, if there are any."""
 
-    def extra_repr(self) -> str:
-        parameters = inspect.signature(type(self).__init__).parameters
-        return ", ".join(
-            f"{name}={value!r}"
-            for name in parameters
-            if (value := self._options.get(name, parameters[name].default)) != parameters[name].default
-        )
+    def set_options(self, **options: Any) -> None:
+        """Store options as attributes that `repr` shows. They are read-only, so nothing derived from them goes stale.
 
-    def _bias_for(self, q: Tensor) -> tuple[Bias | None, tuple[Tensor, ...]]:
+        A name that the class defines as a method or a property keeps that meaning, and only shows in `repr`.
+        """
+        for name, value in options.items():
+            if isinstance(value, (Tensor, torch.nn.Module)):
+                raise TypeError(f"the option {name} is {checks.describe(value)}; assign it, or use register_constant")
+            self._options[name] = value
+            if not callable(getattr(type(self), name, None)):
+                vars(self)[name] = value
+
+    def get_options(self) -> dict[str, Any]:
+        """A copy of what `set_options` stored."""
+        return dict(self._options)
+
+    def register_constant(self, name: str, tensor: Tensor | Waves | Frequencies) -> None:
+        """Store a read-only attribute that follows the module's device. Unlike a buffer, it is never cast or saved."""
+        if hasattr(self, name):
+            raise ValueError(f"this {type(self).__name__} already has an attribute {name!r}; choose another name")
+        if isinstance(tensor, (Waves, Frequencies)):
+            self._constants[name] = tensor
+        elif checks.tensor(name, tensor).requires_grad:
+            raise ValueError(f"the constant {name} would get no gradient; detach it, or make it an nn.Parameter")
+        elif tensor.is_meta:
+            self._constants[name] = self._rebuilt_on_cpu(name)._constants[name]
+        else:
+            self._constants[name] = Constant(tensor.tolist(), tensor.dtype)
+        self._place_constants()
+
+    def get_constant(self, name: str, device: torch.device) -> Tensor:
+        """A constant tensor on any device, such as that of an input. It is copied there only once."""
+        return self._constants[name].on(device)  # type: ignore[union-attr]
+
+    @property
+    def default_device(self) -> torch.device:
+        """Where the module was last moved. It holds the constants, and the results of calls that take no tensor."""
+        return self._device_anchor.device
+
+    def extra_repr(self) -> str:
+        """The constructor's options that differ from their defaults, then any that no constructor takes."""
+        constructors = [inspect.signature(vars(c)["__init__"]) for c in type(self).__mro__ if "__init__" in vars(c)]
+        parameters = constructors[0].parameters
+        shown = [
+            name for name in parameters if name in self._options and self._options[name] != parameters[name].default
+        ]
+        known = {name for constructor in constructors for name in constructor.parameters} | {"axes"}
+        shown += [name for name in self._options if name not in known]
+        return ", ".join(f"{name}={self._options[name]!r}" for name in shown)
+
+    def _bias_for(self, q: Tensor, positions: Tensor | None) -> tuple[Bias | None, tuple[Tensor, ...]]:
         """The bias for these queries, and the weights that it reads."""
         return None, ()
 
-    def _constants(self) -> Iterable[Constant]:
-        return ()
+    def _rebuilt_on_cpu(self, name: str) -> Any:
+        """A tensor made under `torch.device("meta")` has no values, and no checkpoint will bring a constant's."""
+        if not torch.empty(0).is_meta or "_arguments" not in vars(self):
+            raise ValueError(f'{name} is on the meta device, so it has no values; make it with device="cpu"')
+        args, kwargs = self._arguments
+        with CPU, torch.random.fork_rng(devices=[]):
+            return type(self)(*args, **kwargs)
 
-    def _fix(self, **options: Any) -> None:
-        """Store options as attributes that cannot be set again, since values derived from them would not follow."""
-        self._options.update(options)
-        self.__dict__.update(options)
-        self._move_constants()
-
-    def _move_constants(self) -> None:
+    def _place_constants(self) -> None:
         """Copy them now, so that no call has to, least of all one that is being compiled or captured."""
-        for constant in self._constants():
-            constant.beside(self._home)
+        for name, value in self._constants.items():
+            if not isinstance(value, Constant):
+                value.turns.on(self.default_device)
+                vars(self)[name] = value
+            elif self._device_anchor.is_mps and value.master.dtype == torch.float64:  # MPS has no float64
+                vars(self)[name] = value.master
+            else:
+                vars(self)[name] = value.on(self.default_device)
+
+    def _on_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._device_anchor = _anchor_like(convert(self._device_anchor))
+        self._place_constants()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_options", ()):
+        if name in vars(self).get("_options", ()) or name in vars(self).get("_constants", ()):
             raise AttributeError(f"{name} is fixed once a {type(self).__name__} is built; build another with {name}=")
         super().__setattr__(name, value)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Encoding":
-        moved = fn(self._home)
-        self._home = torch.empty(0, dtype=moved.dtype, device=_real(moved.device))
-        self._move_constants()
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in self._constants and name != "_arguments"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_home" in state:
+            state = {_RENAMED.get(name, name): value for name, value in state.items()}
+            state["_constants"] = {n: v for n, v in state.items() if isinstance(v, (Constant, Waves, Frequencies))}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._device_anchor = _anchor_like(self._device_anchor)  # torch.load's map_location may have made it meta
+        self._place_constants()
 
 
-class Additive(Encoding):
-    """A scheme that acts on the embeddings: calling it is `embed`."""
-
-    def embed(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
-        return self(x, positions, offset=offset)  # type: ignore[no-any-return]
-
-
-def _real(device: torch.device) -> torch.device:
-    """Formulas have nothing to load later, so on the meta device they stay usable on the CPU."""
-    return torch.device("cpu") if device.type == "meta" else device
+def _anchor_like(x: Tensor) -> Tensor:
+    """An empty tensor that follows `.to()` as a buffer would. It is never meta, since formulas load nothing later."""
+    return torch.empty(0, dtype=x.dtype, device=CPU if x.is_meta else x.device)

@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.types import Device
 
-from posenc import _checks, functional
-from posenc.encodings.base import Additive
-from posenc.functional._arguments import Offset, position_values
+from posenc import checks, functional
+from posenc.encodings.additive import Additive
+from posenc.functional import Offset
 
 
 class IndexColumn(Additive):
@@ -23,24 +22,16 @@ class IndexColumn(Additive):
 
     extra_channels = 1
     start: int
-    seq_dim: int
 
     def __init__(self, *, start: int = 1, seq_dim: int = -2) -> None:
-        super().__init__()
-        self._fix(start=_checks.integer("start", start, -(2**32), 2**32), seq_dim=_checks.integer("seq_dim", seq_dim))
+        super().__init__(seq_dim=seq_dim)
+        self.set_options(start=checks.integer("start", start, -(2**32), 2**32))
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         return functional.append_index(x, positions, offset=offset, start=self.start, seq_dim=self.seq_dim)
 
-    def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
-        """The column alone, `(length, 1)`."""
-        _checks.elements("a table", _checks.integer("length", length, 0), 1)
-        device = self._home.device if device is None else device
-        nothing = torch.empty(length, 0, dtype=_checks.float_dtype(dtype), device=device)
-        return functional.append_index(nothing, offset=offset, start=self.start)
-
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         """The column at these positions, `positions.shape + (1,)`."""
-        flat = position_values(positions).flatten()
-        nothing = flat.new_empty(flat.shape[0], 0, dtype=_checks.float_dtype(dtype))
+        flat = checks.positions(positions).flatten()
+        nothing = flat.new_empty(flat.shape[0], 0, dtype=checks.float_dtype(dtype))
         return functional.append_index(nothing, flat, start=self.start).view(*positions.shape, 1)

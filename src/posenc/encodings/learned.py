@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from posenc import _checks, functional
-from posenc.encodings.base import Additive
-from posenc.functional._arguments import Offset
-from posenc.functional.tables import check_table, row_range
+from posenc import checks, functional
+from posenc.encodings.additive import Additive
+from posenc.functional import Offset, check_table, row_range
 
 Init = Literal["normal", "sinusoidal"]
 Method = Literal["interpolate", "append"]
@@ -25,7 +24,7 @@ class Learned(Additive):
     Args:
         start: rows reserved before the first position; 2 for RoBERTa, BART and OPT.
         init: normal with a deviation of 0.02, or the paper's sinusoid with zeros in the reserved rows.
-        input_scale: as in `Sinusoidal`, and so are `dropout` and `seq_dim`.
+        input_scale: as in `Additive`, and so are `dropout` and `seq_dim`.
 
     Examples:
         >>> Learned(512, 64)(torch.zeros(2, 10, 64)).shape
@@ -33,12 +32,8 @@ class Learned(Additive):
     """
 
     max_length: int
-    dim: int
     start: int
     init: Init
-    input_scale: float
-    dropout: float
-    seq_dim: int
 
     def __init__(
         self,
@@ -53,15 +48,11 @@ class Learned(Additive):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self._fix(
-            max_length=_checks.integer("max_length", max_length, 1),
-            dim=_checks.width("dim", dim),
-            start=_checks.integer("start", start, 0),
-            init=_checks.choice("init", init, Init),
-            input_scale=_checks.number("input_scale", input_scale),
-            dropout=_checks.probability("dropout", dropout),
-            seq_dim=_checks.integer("seq_dim", seq_dim),
+        super().__init__(checks.width("dim", dim), input_scale=input_scale, dropout=dropout, seq_dim=seq_dim)
+        self.set_options(
+            max_length=checks.integer("max_length", max_length, 1),
+            start=checks.integer("start", start, 0),
+            init=checks.choice("init", init, Init),
         )
         self.weight = new_table(self.start + self.max_length, self.dim, device, dtype)
         self.reset_parameters()
@@ -70,7 +61,8 @@ class Learned(Additive):
         if self.init == "normal":
             nn.init.normal_(self.weight, std=INIT_STD)
         elif not self.weight.is_meta:
-            weight, waves = self.weight.detach(), functional.Waves(self.dim)
+            weight = self.weight.detach()
+            waves = functional.Waves(self.dim)
             table = functional.sinusoid_table(self.max_length, waves, dtype=weight.dtype, device=weight.device)
             table = nn.functional.pad(table, (0, 0, self.start, 0))
             if hasattr(weight, "device_mesh"):  # FSDP2 has sharded it
@@ -99,8 +91,9 @@ class Learned(Additive):
             >>> Learned(512, 64).resized(2048)
             Learned(max_length=2048, dim=64)
         """
-        old, append = self.weight.detach(), _checks.choice("method", method, Method) == "append"
-        options: dict[str, Any] = self._options | {"max_length": max_length}
+        old = self.weight.detach()
+        append = checks.choice("method", method, Method) == "append"
+        options: dict[str, Any] = self.get_options() | {"max_length": max_length}
         new = Learned(**options, device=old.device if append else "meta", dtype=old.dtype)
         if not append:
             new.weight = nn.Parameter(functional.resize_table(old, max_length, start=self.start))
@@ -126,14 +119,14 @@ class Learned(Additive):
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """A differentiable copy of `length` rows, `(length, dim)`, by default in the dtype of `weight`."""
         found = row_range(length, self.weight, offset=offset, start=self.start)
-        return found.to(device=device, dtype=_checks.float_dtype(dtype or found.dtype), copy=True)
+        return found.to(device=device, dtype=checks.float_dtype(dtype or found.dtype), copy=True)
 
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         """The rows of these integer positions, `positions.shape + (dim,)`."""
         found = functional.rows(positions, self.weight, start=self.start)
-        return found.to(_checks.float_dtype(dtype or found.dtype))
+        return found.to(checks.float_dtype(dtype or found.dtype))
 
 
 def new_table(rows: int, columns: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
-    _checks.elements("a table", rows, columns)
-    return nn.Parameter(torch.empty(rows, columns, device=device, dtype=_checks.float_dtype(dtype)))
+    checks.elements("a table", rows, columns)
+    return nn.Parameter(torch.empty(rows, columns, device=device, dtype=checks.float_dtype(dtype)))

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from posenc import _checks
-from posenc.encodings.base import Additive
+from posenc import checks
+from posenc.encodings.additive import Additive
 from posenc.encodings.learned import INIT_STD, new_table
-from posenc.functional import grids
-from posenc.functional._arguments import Offset
+from posenc.functional import Offset, grids
 from posenc.functional.grids import Resampling
 
 
@@ -29,7 +28,6 @@ class LearnedGrid(Additive):
 
     shape: tuple[int, ...]
     axes: int
-    dim: int
     prefix_tokens: int
     weight: Tensor
 
@@ -42,12 +40,11 @@ class LearnedGrid(Additive):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self._fix(
+        super().__init__(checks.width("dim", dim))
+        self.set_options(
             shape=grids.grid_shape(shape),
             axes=len(shape),
-            dim=_checks.width("dim", dim),
-            prefix_tokens=_checks.integer("prefix_tokens", prefix_tokens, 0),
+            prefix_tokens=checks.integer("prefix_tokens", prefix_tokens, 0),
         )
         self.weight = new_table(self.prefix_tokens + math.prod(self.shape), self.dim, device, dtype)
         self.reset_parameters()
@@ -59,7 +56,7 @@ class LearnedGrid(Additive):
     @staticmethod
     def from_weight(weight: Tensor, shape: Sequence[int], *, prefix_tokens: int = 0) -> "LearnedGrid":
         """A module with a trainable copy of a table, `(rows, dim)` or, as ViT stores it, `(1, rows, dim)`."""
-        weight = weight.squeeze(0) if _checks.tensor("weight", weight).ndim == 3 else weight
+        weight = weight.squeeze(0) if checks.tensor("weight", weight).ndim == 3 else weight
         grids.check_grid_table(weight, grids.grid_shape(shape), prefix_tokens)
         new = LearnedGrid(shape, weight.shape[1], prefix_tokens=prefix_tokens, device="meta")
         new.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
@@ -77,15 +74,15 @@ class LearnedGrid(Additive):
             x, self.weight, self.shape, positions, offset=offset, prefix_tokens=self.prefix_tokens
         )
 
-    def table(self, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    def table(self, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:  # type: ignore[override]
         """A differentiable copy of `weight`."""
         weight = self.weight
-        return weight.to(device=device, dtype=_checks.float_dtype(dtype or weight.dtype), copy=True)
+        return weight.to(device=device, dtype=checks.float_dtype(dtype or weight.dtype), copy=True)
 
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         """The row at each of these integer coordinates, `positions.shape[:-1] + (dim,)`."""
         found = grids.grid_rows(positions, self.weight, self.shape, prefix_tokens=self.prefix_tokens)
-        return found.to(_checks.float_dtype(dtype or found.dtype))
+        return found.to(checks.float_dtype(dtype or found.dtype))
 
 
 class _Resized(LearnedGrid):
@@ -93,11 +90,11 @@ class _Resized(LearnedGrid):
     antialias: bool
 
     def __init__(self, source: LearnedGrid, shape: tuple[int, ...], mode: Resampling, antialias: bool) -> None:
-        Additive.__init__(self)
-        _checks.elements("a table", *shape, source.dim)
+        Additive.__init__(self, source.dim)
+        checks.elements("a table", *shape, source.dim)
         self.source = source
-        self._fix(shape=shape, axes=source.axes, dim=source.dim, prefix_tokens=source.prefix_tokens)
-        self._fix(mode=_checks.choice("mode", mode, Resampling), antialias=_checks.flag("antialias", antialias))
+        self.set_options(shape=shape, axes=source.axes, prefix_tokens=source.prefix_tokens)
+        self.set_options(mode=checks.choice("mode", mode, Resampling), antialias=checks.flag("antialias", antialias))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

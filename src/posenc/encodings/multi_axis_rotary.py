@@ -1,16 +1,14 @@
 """Rotary encoding for images, video and mixed sequences."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any, Literal
 
 from torch import Tensor
 
-from posenc import _checks, functional
-from posenc.encodings.rotary import Rotating
-from posenc.functional.frequencies import Matrix
-from posenc.functional.rotation import PairLayout
-from posenc.scaling import DynamicNTK, LongRoPE, Scaling
+from posenc import checks
+from posenc.encodings.rotary_base import RotaryBase
+from posenc.functional import Frequencies, Matrix, PairLayout
+from posenc.scaling import Scaling
 
 Assignment = Literal["sectioned", "interleaved", "axial"]
 
@@ -22,7 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class MultiAxisRotary(Rotating):
+class MultiAxisRotary(RotaryBase):
     """`Rotary` where a position is several coordinates: pair `k` turns by `Σ coordinate[a] · F[a, k]`.
 
     `positions` is `(seq, axes)` or `(batch, seq, axes)`. None means text: 0, 1, 2, … on every axis.
@@ -30,8 +28,8 @@ class MultiAxisRotary(Rotating):
     Args:
         sections: how many pairs each axis owns, or a number of axes to share the pairs equally. They add up to
             `rotary_dim / 2`.
-        assignment: `"axial"` gives each axis a run of pairs with a whole ladder of frequencies. The other two share
-            out the one ladder of `Rotary`, in runs or in turn, so that equal coordinates give plain `Rotary`.
+        assignment: `"axial"` gives each axis a run of pairs with the full range of frequencies. The other two share out
+            the frequencies of `Rotary`, in runs or in turn, so that equal coordinates give plain `Rotary`.
         frequencies: the matrix `F`, axes × pairs, in place of `sections`, `assignment`, `base` and `scaling`.
 
     Examples:
@@ -59,33 +57,20 @@ class MultiAxisRotary(Rotating):
         seq_dim: int = -2,
         frequencies: Tensor | Matrix | None = None,
     ) -> None:
-        width = _checks.width("head_dim", head_dim) if rotary_dim is None else _checks.width("rotary_dim", rotary_dim)
+        width = checks.width("head_dim", head_dim) if rotary_dim is None else checks.width("rotary_dim", rotary_dim)
         sections = tuple(sections) if isinstance(sections, Sequence) else sections
-        if frequencies is None:
-            rule = Scaling() if scaling is None else scaling
-            if not isinstance(rule, Scaling) or isinstance(rule, (DynamicNTK, LongRoPE)):
-                raise TypeError(f"scaling must be a rule that does not depend on length, but got {scaling!r}")
-            base, assignment = (
-                _checks.number("base", base, above=0),
-                _checks.choice("assignment", assignment, Assignment),
-            )
-            found = functional.Frequencies(
-                _matrix(_pair_counts(sections, width), assignment, base, rule), gain=rule.gain
-            )
-        else:
-            found = functional.Frequencies(frequencies)
-            if (sections, assignment, base, scaling) != (2, "axial", 10000, None):
-                raise ValueError(
-                    "frequencies leave no use for sections, assignment, base or scaling; give one or the other"
-                )
-            if found.axes is None or (rotary_dim is not None and rotary_dim != 2 * found.pairs):
-                raise ValueError(
-                    f"frequencies must be axes x {width // 2}, but have shape {tuple(found.values().shape)}"
-                )
-        super().__init__(head_dim, found, layout, seq_dim)
-        self._fix(sections=sections, assignment=assignment, base=base, scaling=scaling, axes=found.axes)
-        self._options["rotary_dim"] = None if self.rotary_dim == head_dim else self.rotary_dim
-        self._options["frequencies"] = None if frequencies is None else found.values().tolist()
+        if frequencies is not None and (sections, assignment, base, scaling) != (2, "axial", 10000, None):
+            raise ValueError("frequencies leave no use for sections, assignment, base or scaling; give only one")
+        base = checks.number("base", base, above=0)
+        checks.choice("assignment", assignment, Assignment)
+        given = _share(_pair_counts(sections, width), assignment, base, scaling) if frequencies is None else frequencies
+        super().__init__(head_dim, given, layout=layout, seq_dim=seq_dim)
+        if not self.axes or rotary_dim not in (None, self.rotary_dim):
+            shape = tuple(self.frequencies().shape)
+            raise ValueError(f"frequencies must be axes x {width // 2}, but have shape {shape}")
+        self.set_options(sections=sections, assignment=assignment, base=base, scaling=scaling)
+        self.set_options(rotary_dim=None if self.rotary_dim == head_dim else self.rotary_dim)
+        self.set_options(frequencies=None if frequencies is None else self.frequencies().tolist())
 
     @classmethod
     def preset(cls, name: str, head_dim: int = 128, **overrides: Any) -> "MultiAxisRotary":
@@ -93,18 +78,18 @@ class MultiAxisRotary(Rotating):
 
         `base` and `sections` are the defaults of the defining library; pass those of your checkpoint's config.
         """
-        return cls(head_dim, **PRESETS[_checks.choice("preset", name, PRESETS)] | overrides)
+        return cls(head_dim, **PRESETS[checks.choice("preset", name, PRESETS)] | overrides)
 
 
 def _pair_counts(sections: int | tuple[int, ...], width: int) -> list[int]:
     if not isinstance(sections, tuple):
-        if width % (2 * _checks.width("sections", sections)):
+        if width % (2 * checks.width("sections", sections)):
             raise ValueError(
                 f"a rotated width of {width} cannot be split into pairs over {sections} axes; "
                 f"use a multiple of {2 * sections}, or give sections"
             )
         return [width // (2 * sections)] * sections
-    counts = [_checks.width("each of sections (an axis needs a pair)", n) for n in sections]
+    counts = [checks.width("each of sections (an axis needs a pair)", n) for n in sections]
     if 2 * sum(counts) != width:
         raise ValueError(
             f"sections={sections} count {sum(counts)} pairs, but a rotated width of {width} has {width / 2:g}; "
@@ -113,8 +98,12 @@ def _pair_counts(sections: int | tuple[int, ...], width: int) -> list[int]:
     return counts
 
 
-def _matrix(counts: list[int], assignment: Assignment, base: float, rule: Scaling) -> list[list[Decimal]]:
+def _share(counts: list[int], assignment: Assignment, base: float, scaling: Scaling | None) -> Frequencies:
+    """The axes × pairs matrix in which each pair has a frequency on one axis."""
     axes, pairs = len(counts), sum(counts)
+    rule = Scaling() if scaling is None else scaling
+    if not isinstance(rule, Scaling) or rule.reads_length(2 * (counts[0] if assignment == "axial" else pairs), base):
+        raise TypeError(f"scaling must be a rule that does not depend on length, but got {scaling!r}")
     if assignment == "axial":
         theta = [f for count in counts for f in rule.frequencies(2 * count, base)]
     else:
@@ -125,6 +114,5 @@ def _matrix(counts: list[int], assignment: Assignment, base: float, rule: Scalin
             raise ValueError(f"dealt in turn, sections={counts} come out as {dealt}; give the first axis the most")
     else:
         owners = [axis for axis, count in enumerate(counts) for _ in range(count)]
-    return [
-        [f if owner == axis else Decimal(0) for f, owner in zip(theta, owners, strict=True)] for axis in range(axes)
-    ]
+    matrix = [[f if owner == axis else 0 for f, owner in zip(theta, owners, strict=True)] for axis in range(axes)]
+    return Frequencies(matrix, gain=rule.gain)

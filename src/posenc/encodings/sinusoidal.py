@@ -1,32 +1,20 @@
 """The sinusoid of "Attention Is All You Need"."""
 
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
-from posenc import _checks, functional
-from posenc._ops.constant import Constant
-from posenc.encodings.base import Additive
-from posenc.functional._arguments import Offset
-from posenc.functional.sinusoids import Odd, WaveLayout
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "marian": {"layout": "sin_cos"},
-    "whisper": {"layout": "sin_cos", "freq_shift": 1},
-    "fairseq": {"layout": "sin_cos", "freq_shift": 1, "odd": "pad", "start": 2},
-    "musicgen": {"layout": "cos_sin", "freq_shift": 1, "odd": "pad"},
-    "diffusers_unet": {"layout": "cos_sin", "odd": "pad"},
-}
+from posenc import checks, functional
+from posenc.encodings.additive import Additive
+from posenc.functional import Odd, Offset, WaveLayout, Waves
 
 
 class Sinusoidal(Additive):
     """Adds `PE(p, 2i) = sin(p / base^(2i/dim))` and `PE(p, 2i+1) = cos(p / base^(2i/dim))` (Vaswani et al., 2017).
 
-    It has no table, no maximum length and no state. Positions may be negative or fractional.
+    It has no maximum length and no state. Positions may be negative or fractional.
 
     Args:
         dim: the width of the input, `(..., seq, dim)`.
@@ -34,9 +22,7 @@ class Sinusoidal(Additive):
         freq_shift: makes frequency `i` `base^(−i / (dim/2 − freq_shift))`. With 1 the slowest is exactly `1 / base`.
         start: the position of the first token.
         odd: for an odd `dim`, drop the last channel of a full last pair, or end on a channel of zeros.
-        input_scale: multiplies the input first; the paper uses `√dim`.
-        dropout: applied to the sum in training.
-        seq_dim: the axis of the tokens; 0 for `(seq, batch, dim)`.
+        input_scale: as in `Additive`, and so are `dropout` and `seq_dim`.
 
     Examples:
         >>> Sinusoidal(4)(torch.zeros(2, 4))
@@ -44,15 +30,20 @@ class Sinusoidal(Additive):
                 [0.8415, 0.5403, 0.0100, 0.9999]])
     """
 
-    dim: int
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "paper": {},
+        "marian": {"layout": "sin_cos"},
+        "whisper": {"layout": "sin_cos", "freq_shift": 1},
+        "fairseq": {"layout": "sin_cos", "freq_shift": 1, "odd": "pad", "start": 2},
+        "musicgen": {"layout": "cos_sin", "freq_shift": 1, "odd": "pad"},
+        "diffusers_unet": {"layout": "cos_sin", "odd": "pad"},
+    }
     base: float
     layout: WaveLayout
     freq_shift: float
     start: int
     odd: Odd
-    input_scale: float
-    dropout: float
-    seq_dim: int
+    _waves: Waves
 
     def __init__(
         self,
@@ -67,19 +58,10 @@ class Sinusoidal(Additive):
         dropout: float = 0.0,
         seq_dim: int = -2,
     ) -> None:
-        super().__init__()
-        self._waves = functional.Waves(dim, base=base, layout=layout, freq_shift=freq_shift, start=start, odd=odd)
-        self._fix(
-            dim=self._waves.dim,
-            base=float(base),
-            layout=layout,
-            freq_shift=freq_shift,
-            start=self._waves.start,
-            odd=odd,
-            input_scale=_checks.number("input_scale", input_scale),
-            dropout=_checks.probability("dropout", dropout),
-            seq_dim=_checks.integer("seq_dim", seq_dim),
-        )
+        waves = Waves(dim, base=base, layout=layout, freq_shift=freq_shift, start=start, odd=odd)
+        super().__init__(dim, input_scale=input_scale, dropout=dropout, seq_dim=seq_dim)
+        self.register_constant("_waves", waves)
+        self.set_options(base=float(base), layout=layout, freq_shift=freq_shift, start=waves.start, odd=odd)
 
     @classmethod
     def preset(cls, name: str, dim: int, **overrides: Any) -> "Sinusoidal":
@@ -89,8 +71,8 @@ class Sinusoidal(Additive):
             >>> Sinusoidal.preset("whisper", 384)
             Sinusoidal(dim=384, layout='sin_cos', freq_shift=1)
         """
-        options = PRESETS[_checks.choice("preset", name, PRESETS)] | overrides
-        if name == "whisper" and _checks.width("dim", dim) % 2 and "odd" not in options:
+        options = cls.PRESETS[checks.choice("preset", name, cls.PRESETS)] | overrides
+        if name == "whisper" and checks.width("dim", dim) % 2 and "odd" not in options:
             raise ValueError(f"Whisper defines no odd width, but got dim={dim}; use an even one")
         return cls(dim, **options)
 
@@ -103,7 +85,7 @@ class Sinusoidal(Additive):
 
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """`(length, dim)`, by default in torch's default dtype on the module's device."""
-        device = self._home.device if device is None else device
+        device = self.default_device if device is None else device
         return functional.sinusoid_table(length, self._waves, offset=offset, dtype=dtype, device=device)
 
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -113,6 +95,3 @@ class Sinusoidal(Additive):
     def frequencies(self) -> Tensor:
         """Radians per position for each sine, in float64 on the CPU."""
         return self._waves.frequencies()
-
-    def _constants(self) -> Iterable[Constant]:
-        return (self._waves.turns,)

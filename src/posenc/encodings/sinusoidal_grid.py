@@ -1,18 +1,16 @@
 """The sinusoid for images and video."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
-from posenc import _checks, functional
-from posenc._ops.constant import Constant
-from posenc.encodings.base import Additive
-from posenc.functional import grids
-from posenc.functional._arguments import Offset
-from posenc.functional.sinusoids import WaveLayout
+from posenc import checks
+from posenc.encodings.additive import Additive
+from posenc.functional import Offset, WaveLayout, Waves, grids
 from posenc.positions import grid, normalized
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -43,7 +41,6 @@ class SinusoidalGrid(Additive):
         tensor([0.0000, 1.0000, 0.0000, 1.0000, 0.8415, 0.5403, 0.0100, 0.9999])
     """
 
-    dim: int
     axes: int
     prefix_tokens: int
     channels_first: bool
@@ -63,41 +60,42 @@ class SinusoidalGrid(Additive):
         channels_first: bool = False,
         normalize: bool = False,
     ) -> None:
-        super().__init__()
-        dim, axes = _checks.width("dim", dim), _checks.integer("axes", axes, 1, 32)
-        order, shares = (
-            None if v is None else _checks.sequence(n, v) for n, v in (("order", order), ("shares", shares))
-        )
+        super().__init__(checks.width("dim", dim))
+        axes = checks.integer("axes", axes, 1, 32)
+        order = None if order is None else checks.sequence("order", order)
+        shares = None if shares is None else checks.sequence("shares", shares)
         if order is not None and sorted(order) != list(range(axes)):
             raise ValueError(f"order must list each of the {axes} axes once, from 0, but got {order}")
         if shares is not None and len(shares) != axes:
             raise ValueError(f"shares must have one number for each of the {axes} axes, but got {shares}")
-        parts = [_checks.width("each share", n) for n in shares or [1] * axes]
-        unit, sequence = 2 * -(-dim // (2 * sum(parts))), order or range(axes)
-        shortfall = unit * sum(parts) - dim
-        if shortfall >= (unit * parts[sequence[-1]] if _checks.flag("round_up", round_up) else 1):
+        parts = [checks.width("each share", n) for n in shares or [1] * axes]
+        unit = 2 * math.ceil(dim / (2 * sum(parts)))
+        block_axes = order or range(axes)
+        excess = unit * sum(parts) - dim
+        if excess >= (unit * parts[block_axes[-1]] if checks.flag("round_up", round_up) else 1):
             raise ValueError(
                 f"dim={dim} cannot be split over {axes} axes so that each gets its sines and cosines; "
                 f"use a multiple of {2 * sum(parts)}"
             )
-        self._blocks = [(axis, functional.Waves(unit * parts[axis], base=base, layout=layout)) for axis in sequence]
-        self._fix(
-            dim=dim,
+        self._blocks = [(axis, Waves(unit * parts[axis], base=base, layout=layout)) for axis in block_axes]
+        for axis, waves in self._blocks:
+            self.register_constant(f"_waves_{axis}", waves)
+        self.set_options(
             axes=axes,
             base=float(base),
             layout=layout,
             order=order,
             shares=shares,
             round_up=round_up,
-            prefix_tokens=_checks.integer("prefix_tokens", prefix_tokens, 0),
-            channels_first=_checks.flag("channels_first", channels_first),
-            normalize=_checks.flag("normalize", normalize),
+            prefix_tokens=checks.integer("prefix_tokens", prefix_tokens, 0),
+            channels_first=checks.flag("channels_first", channels_first),
+            normalize=checks.flag("normalize", normalize),
         )
 
     @classmethod
     def preset(cls, name: str, dim: int, **overrides: Any) -> "SinusoidalGrid":
         """A model family's convention: mae (also DiT's), rt_detr, detr, video or positional_encodings."""
-        return cls(dim, **PRESETS[_checks.choice("preset", name, PRESETS)] | overrides)
+        return cls(dim, **PRESETS[checks.choice("preset", name, PRESETS)] | overrides)
 
     def forward(
         self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0, mask: Tensor | None = None
@@ -113,19 +111,19 @@ class SinusoidalGrid(Additive):
         if self.prefix_tokens:
             raise ValueError("a map has no prefix tokens; pass flat tokens and posenc.positions.grid(height, width)")
         if self.normalize:
-            cells = _checks.floats("x", x).shape[2:] if self.channels_first else x.shape[1:-1]
-            mask = x.new_ones((1, *cells), dtype=torch.bool) if mask is None else _checks.tensor("mask", mask)
+            cells = checks.floats("x", x).shape[2:] if self.channels_first else x.shape[1:-1]
+            mask = x.new_ones((1, *cells), dtype=torch.bool) if mask is None else checks.tensor("mask", mask)
             if mask.shape[1:] != cells or (mask.shape[0] != 1 and mask.shape[0] != x.shape[0]):
                 raise ValueError(f"mask has shape {tuple(mask.shape)}, but the map needs {(x.shape[0], *cells)}")
             positions = normalized(mask)
-        offset = _checks.integer("the offset of a map", offset)
+        offset = checks.integer("the offset of a map", offset)
         return grids.add_map_sinusoid(
             x, self._blocks, self.dim, positions, offset=offset, channels_first=self.channels_first
         )
 
-    def table(self, shape: Sequence[int], *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    def table(self, shape: Sequence[int], *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:  # type: ignore[override]
         """The whole grid in row-major order after a zero row for each prefix token, `(prefix_tokens + cells, dim)`."""
-        where = self._home.device if device is None else torch.device(device)
+        where = self.default_device if device is None else torch.device(device)
         if self.normalize:
             cells = grid(*grids.grid_shape(shape, self.axes), device=where)
             found = self.encode(normalized(torch.ones_like(cells[:, 0]).view(1, *shape))[0], dtype=dtype)
@@ -139,11 +137,8 @@ class SinusoidalGrid(Additive):
         return grids.grid_sinusoid(positions, self._blocks, self.dim, dtype=dtype)
 
     def _check_normalized(self, positions: Tensor) -> None:
-        if self.normalize and not _checks.tensor("positions", positions).is_floating_point():
+        if self.normalize and not checks.tensor("positions", positions).is_floating_point():
             raise TypeError(
                 f"with normalize=True, positions of {positions.dtype} do not say where the grid ends; "
                 "pass posenc.positions.normalized(mask)"
             )
-
-    def _constants(self) -> Iterable[Constant]:
-        return [waves.turns for _, waves in self._blocks]

@@ -1,15 +1,10 @@
 """T5's learned relative bias."""
 
-from collections.abc import Iterable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
 from posenc import functional
-from posenc._ops.attention import Bias
-from posenc._ops.constant import Constant
 from posenc.encodings.learned import INIT_STD, new_table
 from posenc.encodings.relative_bias import RelativeBias
 
@@ -43,32 +38,24 @@ class T5Bias(RelativeBias):
         dtype: torch.dtype | None = None,
     ) -> None:
         buckets = functional.t5_buckets(num_buckets=num_buckets, max_distance=max_distance, bidirectional=bidirectional)
-        self._buckets = Constant(buckets, torch.int64)
         super().__init__(num_heads)
-        self._fix(num_buckets=int(num_buckets), max_distance=int(max_distance), bidirectional=bidirectional)
+        self.register_constant("_buckets", torch.tensor(buckets, device="cpu"))
+        self.set_options(num_buckets=int(num_buckets), max_distance=int(max_distance), bidirectional=bidirectional)
         self.weight = new_table(self.num_buckets, self.num_heads, device, dtype)
-        self._buckets.beside(self.weight)
+        self.get_constant("_buckets", self.weight.device)  # copied now, and not in the first call
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=INIT_STD)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._bound()[0](distances, dtype)
+        return functional.t5_bias(distances, self.weight.to(dtype), self.get_constant("_buckets", distances.device))
 
     def shard(self, rank: int, world_size: int) -> "T5Bias":
         """A module with a copy of one rank's columns, where heads are split across ranks in equal runs."""
-        columns = self.weight.detach()[:, self._heads_of(rank, world_size)]
-        options: dict[str, Any] = self._options | {"num_heads": columns.shape[1]}
+        columns = self.weight.detach()[:, self.heads_of(rank, world_size)]
+        options = self.get_options()
+        options["num_heads"] = columns.shape[1]
         new = T5Bias(**options, device="meta")
         new.weight = nn.Parameter(columns.clone(memory_format=torch.contiguous_format), self.weight.requires_grad)
         return new
-
-    def _bound(self) -> tuple[Bias, tuple[Tensor, ...]]:
-        # The backward pass calls the bias again, by when torch.func.functional_call has put another weight back. It
-        # differentiates each block with respect to this view, so that hooks on the weight run only once.
-        weight, buckets = self.weight[:], self._buckets
-        return lambda at, dtype: functional.t5_bias(at, weight.to(dtype), buckets.beside(at)), (weight,)
-
-    def _constants(self) -> Iterable[Constant]:
-        return (self._buckets,)

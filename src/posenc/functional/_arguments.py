@@ -3,13 +3,51 @@
 import torch
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
+from posenc._ops.torch_compat import all_true
 
 Offset = int | Tensor
 
 
+def token_positions(
+    x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0, seq_dim: int = -2, axes: int | None = None
+) -> Tensor:
+    """The position of each token of `x`, offset included: `(1 or batch, seq)`, or with `axes` coordinates last.
+
+    Examples:
+        >>> token_positions(torch.zeros(2, 3, 8), offset=5)
+        tensor([[5, 6, 7]])
+    """
+    seq_axis = sequence_axis(x, seq_dim)
+    positions, offset = locate(x, seq_axis, positions, offset, axes)
+    positions = or_arange(x, seq_axis, positions)
+    if positions.is_floating_point() and offset != 0:
+        positions = _add_to_floats(positions.to(torch.promote_types(positions.dtype, x.dtype)), offset)
+    else:
+        positions = positions + offset
+    return positions[..., 0] if axes is None else positions.expand(-1, -1, axes)
+
+
+def _add_to_floats(positions: Tensor, offset: int) -> Tensor:
+    """The whole parts are added as integers, so that a sum too large for the dtype is seen before it is rounded."""
+    rounded = positions.detach().round()
+    whole = rounded.long() + offset
+    check_indices(whole, positions.dtype)
+    return whole + (positions - rounded)
+
+
+def check_indices(indices: Tensor, dtype: torch.dtype) -> None:
+    limit = int(2 / torch.finfo(dtype).eps)  # the dtype holds every integer up to here
+    exact = (indices >= -limit) & (indices <= limit) & (indices.to(dtype).to(indices.dtype) == indices)
+    if not all_true(exact, f"{dtype} cannot hold an index exactly"):
+        raise ValueError(
+            f"{dtype} cannot hold the index {indices[~exact][-1].item()} exactly (it holds integers up to {limit}); "
+            "use a wider dtype or a bounded encoding such as Sinusoidal"
+        )
+
+
 def sequence_axis(x: Tensor, seq_dim: int, name: str = "x") -> int:
-    ndim = _checks.floats(name, x).ndim
+    ndim = checks.floats(name, x).ndim
     if ndim < 2:
         raise ValueError(f"{name} must have shape (..., seq, dim), but got {tuple(x.shape)}; one token is {name}[None]")
     axis = seq_dim + ndim if seq_dim < 0 else seq_dim
@@ -20,27 +58,8 @@ def sequence_axis(x: Tensor, seq_dim: int, name: str = "x") -> int:
     return axis
 
 
-def check_width(x: Tensor, dim: int, name: str = "x", option: str = "dim") -> None:
-    if (found := x.shape[-1]) != dim:
-        raise ValueError(
-            f"{name} has width {found} but this encoding was built with {option}={dim}; "
-            f"pass {option}={found} or project {name} first"
-        )
-
-
-def position_values(positions: Tensor) -> Tensor:
-    """As int64, float32 or float64."""
-    dtype = _checks.tensor("positions", positions).dtype
-    if dtype == torch.int64 or dtype == torch.float32 or dtype == torch.float64:
-        return positions
-    if dtype not in _checks.INTEGERS:
-        why = " (16-bit floats merge neighbouring positions)" if dtype in _checks.FLOATS else ""
-        raise TypeError(f"positions has dtype {dtype}{why}; make them as integers, float32 or float64")
-    return positions.long()
-
-
 def check_coordinates(positions: Tensor, axes: int) -> None:
-    if _checks.tensor("positions", positions).ndim < 2 or positions.shape[-1] != axes:
+    if checks.tensor("positions", positions).ndim < 2 or positions.shape[-1] != axes:
         raise ValueError(
             f"positions must be coordinates on {axes} axes, of shape (seq, {axes}) or (batch, seq, {axes}), "
             f"but got {tuple(positions.shape)}; posenc.positions.grid makes them"
@@ -55,22 +74,22 @@ def locate(
     Where `axes` is given, positions are coordinates and come with that last axis.
     """
     if positions is not None:
-        positions = position_values(positions)
+        positions = checks.positions(positions)
         if axes is not None:
             check_coordinates(positions, axes)
         positions = per_token("positions", positions, x, seq_axis, axes is not None)
     if type(offset) is int or not isinstance(offset, Tensor):  # the first test is the quicker
-        return positions, _checks.integer("offset", offset)
-    if offset.ndim or offset.dtype not in _checks.INTEGERS or (positions is not None and positions.is_floating_point()):
+        return positions, checks.integer("offset", offset)
+    if offset.ndim or offset.dtype not in checks.INTEGERS or (positions is not None and positions.is_floating_point()):
         raise TypeError(
             f"a tensor offset must be one integer, added to integer positions, but got {offset.dtype} of shape "
             f"{tuple(offset.shape)}; add it to positions yourself"
         )
-    return counted(x, seq_axis, positions) + offset.to(x.device), 0
+    return or_arange(x, seq_axis, positions) + offset.to(x.device), 0
 
 
-def counted(x: Tensor, seq_axis: int, positions: Tensor | None, axes: int = 1) -> Tensor:
-    """What `locate` returned, with None spelt out."""
+def or_arange(x: Tensor, seq_axis: int, positions: Tensor | None, axes: int = 1) -> Tensor:
+    """What `locate` returned, with 0, 1, 2, … in place of None."""
     if positions is not None:
         return positions
     return torch.arange(x.shape[seq_axis], device=x.device)[None, :, None].expand(1, -1, axes)

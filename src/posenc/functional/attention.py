@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import attention
-from posenc._ops.attention import Bias, Rules
-from posenc.functional._arguments import per_token, position_values
+from posenc._ops.attention import AttentionOptions, Bias
+from posenc.functional._arguments import per_token
 
 
 def attend(
@@ -32,25 +32,27 @@ def attend(
         weights: every tensor that `bias` reads and that needs a gradient.
     """
     _check_shapes(q, k, v)
-    if (_checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
+    if (checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
         raise ValueError(
             f"the queries are the last of the keys, but there are {q.shape[2]} queries and {k.shape[2]} keys; "
             "cross-attention takes no causal, documents or bias"
         )
     if positions is not None:
-        positions = per_token("positions (one for each key)", position_values(positions), k, 2, False)[..., 0]
+        positions = per_token("positions (one for each key)", checks.positions(positions), k, 2, False)[..., 0]
     if documents is not None:
-        documents = per_token("documents (one for each key)", _checks.integers("documents", documents), k, 2, False)
+        documents = per_token("documents (one for each key)", checks.integers("documents", documents), k, 2, False)
         documents = documents[..., 0]
     if mask is not None:
         mask = _four_axes(mask, q, k)
-    scale = None if scale is None else _checks.number("scale", scale)
-    dropout = _checks.probability("dropout", dropout) if dropout != 0 else 0.0
-    return attention.attend(q, k, v, Rules(causal, mask, documents, positions, bias, tuple(weights), scale, dropout))
+    scale = None if scale is None else checks.number("scale", scale)
+    dropout = checks.probability("dropout", dropout) if dropout != 0 else 0.0
+    return attention.attend(
+        q, k, v, AttentionOptions(causal, mask, documents, positions, bias, tuple(weights), scale, dropout)
+    )
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    a, b, c = _checks.floats("q", q).shape, _checks.floats("k", k).shape, _checks.floats("v", v).shape
+    a, b, c = checks.floats("q", q).shape, checks.floats("k", k).shape, checks.floats("v", v).shape
     if not len(a) == len(b) == len(c) == 4:
         problem = "each must be (batch, heads, seq, head_dim)"
     elif a[0] != b[0] or a[3] != b[3]:
@@ -65,7 +67,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _four_axes(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    if _checks.tensor("mask", mask).dtype != torch.bool:
+    if checks.tensor("mask", mask).dtype != torch.bool:
         raise TypeError(
             f"mask must be boolean, True where attention is allowed, but has dtype {mask.dtype}; "
             "use mask.bool() for a tokenizer's mask, or mask == 0 for an additive one"

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
 
 MAX_DISTANCE = 2**20
 
@@ -16,7 +16,7 @@ def alibi_slopes(num_heads: int) -> list[float]:
         >>> [1 / slope for slope in alibi_slopes(6)]
         [4.0, 16.0, 64.0, 256.0, 2.0, 8.0]
     """
-    n = 1 << (_checks.width("num_heads", num_heads).bit_length() - 1)
+    n = 1 << (checks.width("num_heads", num_heads).bit_length() - 1)
     return [2.0 ** (-8 * (head + 1 if head < n else head - n + 0.5) / n) for head in range(num_heads)]
 
 
@@ -35,10 +35,10 @@ def t5_buckets(*, num_buckets: int = 32, max_distance: int = 128, bidirectional:
         >>> t5_buckets(num_buckets=8, max_distance=4)
         [3, 3, 2, 1, 0, 5, 6, 7, 7]
     """
-    directions = 2 if _checks.flag("bidirectional", bidirectional) else 1
-    each = _checks.integer("num_buckets", num_buckets, 2 * directions, 1024) // directions
+    directions = 2 if checks.flag("bidirectional", bidirectional) else 1
+    each = checks.integer("num_buckets", num_buckets, 2 * directions, 1024) // directions
     exact, wide = each // 2, each - each // 2
-    distances = range(_checks.integer("max_distance", max_distance, exact + 1, MAX_DISTANCE) + 1)
+    distances = range(checks.integer("max_distance", max_distance, exact + 1, MAX_DISTANCE) + 1)
     # Bucket exact + k starts at the least n with (n / exact)^wide >= (max_distance / exact)^k.
     edges = [bisect_left(distances, max_distance**k * exact ** (wide - k), key=lambda n: n**wide) for k in range(wide)]
     behind = [n if n < exact else exact - 1 + bisect_left(edges, n + 1) for n in distances]
@@ -48,6 +48,6 @@ def t5_buckets(*, num_buckets: int = 32, max_distance: int = 128, bidirectional:
 def t5_bias(distances: Tensor, weight: Tensor, buckets: Tensor) -> Tensor:
     """`weight[bucket, head]`, `(heads, *distances.shape)`, with `buckets` from `t5_buckets`."""
     reach = buckets.shape[0] // 2
-    index = _checks.integers("positions", distances).clamp(-reach, reach) + reach
+    index = checks.integers("positions", distances).clamp(-reach, reach) + reach
     found = buckets.index_select(0, index.flatten())
     return weight.T.contiguous().gather(1, found.expand(weight.shape[1], -1)).view(weight.shape[1], *distances.shape)

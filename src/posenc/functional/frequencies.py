@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops.angles import RADIANS_PER_PHASE, to_frequencies, to_turns
 from posenc._ops.constant import Constant
-from posenc._ops.tracing import capturing, tracer
+from posenc._ops.torch_compat import capturing, tracer
 from posenc.scaling import DynamicNTK, LongRoPE, Scaling
 
 Matrix = Sequence[Sequence[float | Decimal]]
@@ -46,47 +46,49 @@ class Frequencies:
         self.axes = len(given) if isinstance(given[0], Sequence) else None
         rows: list[Sequence[object]] = [given] if self.axes is None else list(given)
         self.pairs = len(rows[0])
-        _checks.width("the rotated width (two channels for each frequency)", 2 * self.pairs)
+        checks.width("the rotated width (two channels for each frequency)", 2 * self.pairs)
         if any(not isinstance(row, Sequence) or len(row) != self.pairs for row in rows):
             raise ValueError(f"frequencies must be an axes x pairs matrix, but not every row has {self.pairs} numbers")
-        self.gain = _checks.number("gain", gain, above=0)
-        self.turns = to_turns(
-            [
-                [f if isinstance(f, Decimal) else Decimal(_checks.number("each frequency", f)) for f in row]
-                for row in rows
-            ]
-        )
+        self.gain = checks.number("gain", gain, above=0)
+        self.turns = to_turns([list(map(_as_decimal, row)) for row in rows])
 
     @staticmethod
     def from_base(dim: int, *, base: float = 10000.0, scaling: Scaling | None = None) -> "Frequencies":
         """`base^(−2k/dim)` for each pair `k`, under a scaling rule if one is given."""
-        if (dim := _checks.width("the rotated width", dim)) % 2:
+        dim = checks.width("the rotated width", dim)
+        if dim % 2:
             raise ValueError(
                 f"channels rotate in pairs, but the rotated width is {dim}; make it even (rotary_dim={dim - 1})"
             )
-        base, rule = _checks.number("base", base, above=0), Scaling() if scaling is None else scaling
+        base = checks.number("base", base, above=0)
+        rule = Scaling() if scaling is None else scaling
         if not isinstance(rule, Scaling):
             raise TypeError(f"scaling must be a rule such as posenc.scaling.Linear(2), but got {rule!r}")
-        if isinstance(rule, (DynamicNTK, LongRoPE)):
+        if isinstance(rule, (DynamicNTK, LongRoPE)) and type(rule).frequencies is Scaling.frequencies:
             return _ByLength(dim, base, rule)
+        if rule.reads_length(dim, base):
+            return _ByUsersRule(dim, base, rule)
         return Frequencies(rule.frequencies(dim, base), gain=rule.gain)
 
     def values(self, length: int = 0) -> Tensor:
         """The frequencies in float64, on the CPU, for a sequence of `length` tokens."""
-        turns = self.select(self.turns.master, None, 0, 0, _checks.integer("length", length, 0))
+        turns = self.select(self.turns.master, None, 0, 0, checks.integer("length", length, 0))
         matrix = to_frequencies(turns, torch.float64)[0]
         return matrix[0] if self.axes is None else matrix
 
     def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
         """The turns, on the device of `x`, for `count` tokens at these positions."""
-        return self.turns.beside(x)
+        return self.turns.on(x.device)
 
 
 class _ByLength(Frequencies):
-    def __init__(self, dim: int, base: float, rule: DynamicNTK | LongRoPE) -> None:
-        super().__init__(rule.frequencies(dim, base), gain=rule.gain)
+    """Under `DynamicNTK` or `LongRoPE`."""
+
+    def __init__(self, dim: int, base: float, rule: Any) -> None:
+        super().__init__(rule.frequencies(dim, base, 1), gain=rule.gain)
         self.base, self.rule = base, rule
-        self.just_past = to_turns([rule.frequencies(dim, base, rule.original_length + 1)])
+        if isinstance(rule, LongRoPE):
+            self.just_past = to_turns([rule.frequencies(dim, base, rule.original_length + 1)])
 
     def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
         if length is None and positions is not None:
@@ -98,14 +100,14 @@ class _ByLength(Frequencies):
             highest = positions.detach().amax((1, 2)).tolist() if positions.numel() else [0]
             lengths = [math.ceil(top) + offset + 1 if math.isfinite(top) else 0 for top in highest]
             if len(set(lengths)) > 1:
-                return torch.cat([self._at(n).beside(x) for n in lengths])
+                return torch.cat([self._at(n).on(x.device) for n in lengths])
             length = lengths[0]
         length = offset + count if length is None else length
         if torch.compiler.is_compiling() or type(length) is not int:
             return self._in_graph(length).to(x.device)
         if tracer(x):
-            return self._at(length, remember=False).beside(x)
-        turns = self._at(length).beside(x)
+            return self._at(length, remember=False).on(x.device)
+        turns = self._at(length).on(x.device)
         if x.is_cuda and capturing(x):
             _CAPTURED[id(turns)] = turns
         return turns
@@ -128,6 +130,23 @@ class _ByLength(Frequencies):
         power = torch.arange(self.pairs, dtype=torch.float64, device="cpu") / max(self.pairs - 1, 1)
         change = to_frequencies(turns, torch.float64) * torch.expm1(-stretch * power) / RADIANS_PER_PHASE
         return turns + torch.stack((change.long(), (change / 2.0**31).long()), 1)
+
+
+class _ByUsersRule(_ByLength):
+    def _at(self, length: int, remember: bool = True) -> Constant:
+        found = Frequencies(self.rule.frequencies(2 * self.pairs, self.base, max(length, 1)))
+        checks.returned(f"{type(self.rule).__name__}.frequencies", found.values(), (self.pairs,))
+        return found.turns
+
+    def _in_graph(self, length: int) -> Tensor:
+        raise ValueError(
+            f"{type(self.rule).__name__} works out frequencies in Python for each length, which a graph cannot hold; "
+            "compile without fullgraph, or build Rotary(head_dim, frequencies=rule.frequencies(dim, base, length))"
+        )
+
+
+def _as_decimal(frequency: object) -> Decimal:
+    return frequency if isinstance(frequency, Decimal) else Decimal(checks.number("each frequency", frequency))
 
 
 @lru_cache(maxsize=64)

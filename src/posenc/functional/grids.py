@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import reference
 from posenc._ops.angles import working_dtype
-from posenc._ops.tracing import holds
-from posenc.functional._arguments import Offset, check_coordinates, check_width, locate, sequence_axis
+from posenc._ops.torch_compat import all_true
+from posenc.functional._arguments import Offset, check_coordinates, locate, sequence_axis
 from posenc.functional.sinusoids import Waves, sinusoid, sinusoid_table
+from posenc.functional.tables import add_vectors
 
 Resampling = Literal["bicubic", "bilinear"]
 #: The blocks of channels in order, each with the axis that it encodes.
@@ -23,7 +24,7 @@ Blocks = Sequence[tuple[int, Waves]]
 def grid_shape(shape: Sequence[int], axes: int | None = None, least: int = 1) -> tuple[int, ...]:
     if not isinstance(shape, Sequence) or not shape or (axes is not None and len(shape) != axes):
         raise ValueError(f"shape must give the size of {axes or 'the'} axes, as in (height, width), but got {shape!r}")
-    return tuple(_checks.integer("each size of a grid", n, least) for n in shape)
+    return tuple(checks.integer("each size of a grid", n, least) for n in shape)
 
 
 def grid_sinusoid(
@@ -39,8 +40,9 @@ def grid_sinusoid_table(
     shape: Sequence[int], blocks: Blocks, dim: int, *, offset: int = 0, dtype: torch.dtype | None, device: torch.device
 ) -> Tensor:
     """The vectors of a whole grid, `(*shape, dim)`. Each axis is computed once and repeated along the others."""
-    shape, parts = grid_shape(shape, len(blocks), least=0), []
-    _checks.elements("a table", *shape, dim)
+    shape = grid_shape(shape, len(blocks), least=0)
+    checks.elements("a table", *shape, dim)
+    parts = []
     for axis, waves in blocks:
         line = sinusoid_table(shape[axis], waves, offset=offset, dtype=_wide(dtype), device=device)
         parts.append(line[(slice(None),) + (None,) * (len(shape) - 1 - axis)].expand(*shape, waves.dim))
@@ -54,7 +56,7 @@ def add_grid_sinusoid(
     coordinates, offset = _patch_coordinates(x, dim, positions, offset, len(blocks), prefix_tokens)
     found = grid_sinusoid(coordinates, blocks, dim, offset=offset, dtype=working_dtype(x.dtype))
     found = F.pad(found, (0, 0, prefix_tokens, 0)) if prefix_tokens else found
-    return reference.add(x, reference.align(found, x.ndim, x.ndim - 2), 1.0)
+    return add_vectors(x, found)
 
 
 def add_map_sinusoid(
@@ -67,13 +69,13 @@ def add_map_sinusoid(
     channels_first: bool = False,
 ) -> Tensor:
     """Add to a map, `(batch, *grid, dim)` or `(batch, dim, *grid)`, at its own cells or else at `positions`."""
-    if _checks.floats("x", x).ndim != len(blocks) + 2:
+    if checks.floats("x", x).ndim != len(blocks) + 2:
         raise ValueError(
             f"x has shape {tuple(x.shape)}, which is not a batch of maps with {len(blocks)} axes; "
             "for flat tokens pass their coordinates, such as posenc.positions.grid(height, width)"
         )
     last = x.movedim(1, -1) if channels_first else x
-    check_width(last, dim, f"x (channels_first={channels_first})")
+    checks.input_width(last, dim, f"x (channels_first={channels_first})")
     shape, dtype = last.shape[1:-1], working_dtype(x.dtype)
     if positions is None:
         found = grid_sinusoid_table(shape, blocks, dim, offset=offset, dtype=dtype, device=x.device)[None]
@@ -85,9 +87,9 @@ def add_map_sinusoid(
 def grid_rows(positions: Tensor, weight: Tensor, shape: Sequence[int], *, prefix_tokens: int = 0) -> Tensor:
     """The row at each of these coordinates, `positions.shape[:-1] + (dim,)`. See `LearnedGrid`."""
     check_coordinates(positions, len(shape))
-    coordinates = _checks.integers("positions", positions).to(weight.device).unbind(-1)
+    coordinates = checks.integers("positions", positions).to(weight.device).unbind(-1)
     inside = torch.stack([(c >= 0) & (c < n) for c, n in zip(coordinates, shape, strict=True)]).all(0)
-    if not holds(inside, f"a coordinate is outside the learned grid of shape {tuple(shape)}"):
+    if not all_true(inside, f"a coordinate is outside the learned grid of shape {tuple(shape)}"):
         stray = tuple(positions[~inside][0].tolist())
         raise ValueError(f"coordinates {stray} are outside the learned grid of shape {tuple(shape)}; use .resized")
     cell = coordinates[0]
@@ -113,9 +115,9 @@ def add_grid_rows(
         if prefix_tokens:
             prefix = weight[:prefix_tokens].expand(found.shape[0], -1, -1)
             found = torch.cat((prefix.to(working_dtype(weight.dtype)), found.to(working_dtype(weight.dtype))), 1)
-        return reference.add(x, reference.align(found, x.ndim, x.ndim - 2), 1.0)
+        return add_vectors(x, found)
     sequence_axis(x, -2)
-    check_width(x, dim)
+    checks.input_width(x, dim)
     if isinstance(offset, Tensor) or offset != 0:
         raise ValueError(f"offset={offset} would move the whole grid off its table; pass the coordinates of a part")
     if not prefix_tokens and x.ndim == len(shape) + 2 and tuple(x.shape[1:-1]) == tuple(shape):
@@ -146,8 +148,10 @@ def resize_grid(
     """
     shape = grid_shape(shape)
     check_grid_table(weight, shape, prefix_tokens)
-    _checks.elements("a table", *(new_shape := grid_shape(new_shape, len(shape))), weight.shape[1])
-    mode, antialias = _checks.choice("mode", mode, Resampling), _checks.flag("antialias", antialias)
+    new_shape = grid_shape(new_shape, len(shape))
+    checks.elements("a table", *new_shape, weight.shape[1])
+    checks.choice("mode", mode, Resampling)
+    checks.flag("antialias", antialias)
     wide = weight.to(working_dtype(weight.dtype))
     cells = wide[prefix_tokens:].unflatten(0, shape)
     # Resampling is separable, so any number of axes can go one at a time; last first, the order of F.interpolate.
@@ -159,8 +163,8 @@ def resize_grid(
 
 
 def check_grid_table(weight: Tensor, shape: Sequence[int], prefix_tokens: int) -> None:
-    rows = _checks.integer("prefix_tokens", prefix_tokens, 0) + math.prod(shape)
-    if _checks.floats("weight", weight).ndim != 2 or weight.shape[0] != rows:
+    rows = checks.integer("prefix_tokens", prefix_tokens, 0) + math.prod(shape)
+    if checks.floats("weight", weight).ndim != 2 or weight.shape[0] != rows:
         raise ValueError(
             f"a grid of shape {tuple(shape)} with prefix_tokens={prefix_tokens} needs a weight of shape ({rows}, dim), "
             f"but got {tuple(weight.shape)}"
@@ -171,7 +175,7 @@ def _patch_coordinates(
     x: Tensor, dim: int, positions: Tensor, offset: Offset, axes: int, prefix_tokens: int
 ) -> tuple[Tensor, int]:
     seq_axis = sequence_axis(x, -2)
-    check_width(x, dim)
+    checks.input_width(x, dim)
     if x.shape[-2] < prefix_tokens:
         raise ValueError(f"x has {x.shape[-2]} tokens, fewer than prefix_tokens={prefix_tokens}")
     coordinates, offset = locate(x[..., prefix_tokens:, :], seq_axis, positions, offset, axes)
@@ -180,9 +184,9 @@ def _patch_coordinates(
 
 
 def _wide(dtype: torch.dtype | None) -> torch.dtype:
-    return working_dtype(_checks.float_dtype(dtype))
+    return working_dtype(checks.float_dtype(dtype))
 
 
 def _join(parts: list[Tensor], dim: int, dtype: torch.dtype | None) -> Tensor:
     parts[-1] = parts[-1][..., : dim - sum(part.shape[-1] for part in parts[:-1])]
-    return torch.cat(parts, -1).to(_checks.float_dtype(dtype))
+    return torch.cat(parts, -1).to(checks.float_dtype(dtype))

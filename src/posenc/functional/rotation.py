@@ -7,18 +7,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import dispatch
 from posenc._ops.angles import Angles, Source, Tables
 from posenc._ops.memory import overlap
-from posenc._ops.tracing import tracer
+from posenc._ops.torch_compat import tracer
 from posenc.functional._arguments import (
     Offset,
     check_coordinates,
-    counted,
     locate,
+    or_arange,
     per_token,
-    position_values,
     sequence_axis,
 )
 from posenc.functional.frequencies import Frequencies
@@ -39,14 +38,14 @@ def rotary(
 ) -> Sequence[Tensor]:
     """Rotate `(x,)` or `(q, k)` in one kernel call that computes the angles as it goes. See `Rotary`."""
     if not isinstance(xs, (tuple, list)) or not 1 <= len(xs) <= 2:
-        raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {_checks.describe(xs)}")
+        raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {checks.describe(xs)}")
     x = xs[0]
     seq_axis = sequence_axis(x, seq_dim, "q" if len(xs) == 2 else "x")
     if len(xs) == 2:
         _check_partners(x, xs[1], seq_axis)
     positions, offset = locate(x, seq_axis, positions, offset, frequencies.axes)
     if frequencies.axes is not None:
-        positions = counted(x, seq_axis, positions, frequencies.axes).expand(-1, -1, frequencies.axes)
+        positions = or_arange(x, seq_axis, positions, frequencies.axes).expand(-1, -1, frequencies.axes)
     if positions is not None and len(xs) == 2 and positions.shape[0] != 1:
         per_token("positions", positions, xs[1], seq_axis, True)
     turns = frequencies.select(x, positions, offset, x.shape[seq_axis], _length(length))
@@ -57,15 +56,15 @@ def cos_sin(
     positions: Tensor, frequencies: Frequencies, *, length: int | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """The cosines and sines for `rotate`, attention factor included. See `Rotary.cos_sin`."""
-    positions, pairs, axes = position_values(positions), frequencies.pairs, frequencies.axes
+    positions, pairs, axes = checks.positions(positions), frequencies.pairs, frequencies.axes
     if axes is not None:
         check_coordinates(positions, axes)
     shape = positions.shape if axes is None else positions.shape[:-1]
-    _checks.elements("an encoding", *shape, 2 * pairs)
+    checks.elements("an encoding", *shape, 2 * pairs)
     count = shape[-1] if shape else 1
     positions = positions.reshape(math.prod(shape[:-1]), count, axes or 1)
     angles = Angles(frequencies.select(positions, positions, 0, count, _length(length)), positions, 0, frequencies.gain)
-    both = dispatch.sinusoid(angles, (*shape, 2 * pairs), count, "cos_sin", _checks.float_dtype(dtype))
+    both = dispatch.sinusoid(angles, (*shape, 2 * pairs), count, "cos_sin", checks.float_dtype(dtype))
     return both[..., :pairs].contiguous(), both[..., pairs:].contiguous()
 
 
@@ -84,7 +83,7 @@ def rotate(
         tensor([[0., 1.]])
     """
     seq_axis = sequence_axis(x, seq_dim)
-    if _checks.floats("cos", cos).shape != _checks.floats("sin", sin).shape:
+    if checks.floats("cos", cos).shape != checks.floats("sin", sin).shape:
         raise ValueError(f"cos and sin must have one shape, but got {tuple(cos.shape)} and {tuple(sin.shape)}")
     tables = Tables(per_token("cos", cos, x, seq_axis, True), per_token("sin", sin, x, seq_axis, True))
     return _rotate((x,), tables, cos.shape[-1], layout, seq_axis, inplace)[0]
@@ -105,41 +104,41 @@ def convert_layout(
         >>> convert_layout(torch.arange(6), 6, source="interleaved", target="half")
         tensor([0, 2, 4, 1, 3, 5])
     """
-    head_dim = _checks.width("head_dim", head_dim)
-    width = head_dim if rotary_dim is None else _checks.integer("rotary_dim", rotary_dim, 2, head_dim)
+    head_dim = checks.width("head_dim", head_dim)
+    width = head_dim if rotary_dim is None else checks.integer("rotary_dim", rotary_dim, 2, head_dim)
     if width % 2:
         raise ValueError(f"channels rotate in pairs, but the rotated width is {width}; pass an even rotary_dim")
-    if _checks.tensor("weight", weight).ndim == 0 or weight.shape[0] % head_dim:
+    if checks.tensor("weight", weight).ndim == 0 or weight.shape[0] % head_dim:
         raise ValueError(
             f"weight must have a multiple of head_dim={head_dim} rows, but has shape {tuple(weight.shape)}"
         )
     order = torch.arange(head_dim, device=weight.device)
-    if _checks.choice("source", source, PairLayout) != _checks.choice("target", target, PairLayout):
+    if checks.choice("source", source, PairLayout) != checks.choice("target", target, PairLayout):
         order = torch.cat((order[:width].view((-1, 2) if target == "half" else (2, -1)).T.flatten(), order[width:]))
     return torch.unflatten(weight, 0, (-1, head_dim))[:, order].flatten(0, 1)
 
 
 def _length(length: int | None) -> int | None:
-    return None if length is None else _checks.integer("length", length, 0)
+    return None if length is None else checks.integer("length", length, 0)
 
 
 def _rotate(
     xs: Sequence[Tensor], source: Source, pairs: int, layout: PairLayout, seq_axis: int, inplace: bool
 ) -> Sequence[Tensor]:
     if layout != "half" and layout != "interleaved":
-        _checks.choice("layout", layout, PairLayout)
+        checks.choice("layout", layout, PairLayout)
     if not 0 < 2 * pairs <= xs[0].shape[-1]:
         raise ValueError(
             f"angles for {pairs} pairs do not fit an input of width {xs[0].shape[-1]}; there is one angle for each "
             "pair of channels, so halve tables that repeat each angle, as those of transformers do"
         )
-    if inplace is not False and _checks.flag("inplace", inplace):
+    if inplace is not False and checks.flag("inplace", inplace):
         _check_writable(xs, source)
     return dispatch.rotate(xs, source, layout == "interleaved", seq_axis, inplace)
 
 
 def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:
-    if _checks.tensor("k", k).dtype != q.dtype or k.device != q.device:
+    if checks.tensor("k", k).dtype != q.dtype or k.device != q.device:
         raise TypeError(f"q is {q.dtype} on {q.device} but k is {k.dtype} on {k.device}; make them the same")
     q_shape, k_shape = q.shape, k.shape
     if len(q_shape) != len(k_shape) or q_shape[seq_axis] != k_shape[seq_axis] or q_shape[-1] != k_shape[-1]:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import dispatch
 from posenc._ops.angles import Angles, to_frequencies, to_turns
-from posenc._precise import ladder
-from posenc.functional._arguments import Offset, check_width, locate, position_values, sequence_axis
+from posenc._precise import inverse_frequencies
+from posenc.functional._arguments import Offset, locate, sequence_axis
 
 WaveLayout = Literal["interleaved", "sin_cos", "cos_sin"]
 Odd = Literal["truncate", "pad"]
@@ -37,15 +37,15 @@ class Waves:
         start: int = 0,
         odd: Odd = "truncate",
     ) -> None:
-        self.dim = _checks.width("dim", dim)
-        self.layout = _checks.choice("layout", layout, WaveLayout)
-        self.start = _checks.integer("start", start, -(2**32), 2**32)
-        truncate = _checks.choice("odd", odd, Odd) == "truncate"
+        self.dim = checks.width("dim", dim)
+        self.layout = checks.choice("layout", layout, WaveLayout)
+        self.start = checks.integer("start", start, -(2**32), 2**32)
+        truncate = checks.choice("odd", odd, Odd) == "truncate"
         pairs = (self.dim + truncate) // 2
-        steps = (self.dim / 2 if truncate else pairs) - _checks.number("freq_shift", freq_shift)
+        steps = (self.dim / 2 if truncate else pairs) - checks.number("freq_shift", freq_shift)
         if pairs and steps <= 0:
             raise ValueError(f"freq_shift={freq_shift} must be less than half of dim={dim}; use a wider dim")
-        self.turns = to_turns([ladder(pairs, _checks.number("base", base, above=0), steps or 1)])
+        self.turns = to_turns([inverse_frequencies(pairs, checks.number("base", base, above=0), steps or 1)])
 
     def frequencies(self) -> Tensor:
         """Radians per position for each sine, in float64 on the CPU."""
@@ -54,22 +54,23 @@ class Waves:
 
 def sinusoid(positions: Tensor, waves: Waves, *, offset: int = 0, dtype: torch.dtype | None = None) -> Tensor:
     """The vector of each position, `positions.shape + (dim,)`. See `Sinusoidal.encode`."""
-    positions = position_values(positions)
-    _checks.elements("an encoding", count := positions.numel(), waves.dim)
-    offset = _checks.integer("offset", offset) + waves.start
-    angles = Angles(waves.turns.beside(positions), positions.reshape(1, count, 1), offset, 1.0)
-    return dispatch.sinusoid(angles, (*positions.shape, waves.dim), count, waves.layout, _checks.float_dtype(dtype))
+    positions = checks.positions(positions)
+    count = positions.numel()
+    checks.elements("an encoding", count, waves.dim)
+    offset = checks.integer("offset", offset) + waves.start
+    angles = Angles(waves.turns.on(positions.device), positions.reshape(1, count, 1), offset, 1.0)
+    return dispatch.sinusoid(angles, (*positions.shape, waves.dim), count, waves.layout, checks.float_dtype(dtype))
 
 
 def sinusoid_table(
     length: int, waves: Waves, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None
 ) -> Tensor:
     """The vectors of `length` positions from `offset` on, `(length, dim)`. See `Sinusoidal.table`."""
-    length = _checks.integer("length", length, 0)
-    _checks.elements("a table", length, waves.dim)
-    turns = waves.turns.beside(torch.empty(0, dtype=torch.int64, device=device))
-    angles = Angles(turns, None, _checks.integer("offset", offset) + waves.start, 1.0)
-    return dispatch.sinusoid(angles, (length, waves.dim), length, waves.layout, _checks.float_dtype(dtype))
+    length = checks.integer("length", length, 0)
+    checks.elements("a table", length, waves.dim)
+    turns = waves.turns.on(torch.empty(0, device=device).device)
+    angles = Angles(turns, None, checks.integer("offset", offset) + waves.start, 1.0)
+    return dispatch.sinusoid(angles, (length, waves.dim), length, waves.layout, checks.float_dtype(dtype))
 
 
 def add_sinusoid(
@@ -83,9 +84,9 @@ def add_sinusoid(
 ) -> Tensor:
     """`x * input_scale + PE(positions + offset)` in one pass. See `Sinusoidal`."""
     seq_axis = sequence_axis(x, seq_dim)
-    check_width(x, waves.dim)
+    checks.input_width(x, waves.dim)
     if input_scale != 1:
-        input_scale = _checks.number("input_scale", input_scale)
+        input_scale = checks.number("input_scale", input_scale)
     positions, offset = locate(x, seq_axis, positions, offset)
-    angles = Angles(waves.turns.beside(x), positions, offset + waves.start, 1.0)
+    angles = Angles(waves.turns.on(x.device), positions, offset + waves.start, 1.0)
     return dispatch.add_sinusoid(x, angles, waves.layout, seq_axis, input_scale)

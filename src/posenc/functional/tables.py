@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import reference
 from posenc._ops.angles import working_dtype
-from posenc._ops.tracing import holds
-from posenc.functional._arguments import Offset, check_width, locate, sequence_axis
+from posenc._ops.torch_compat import all_true
+from posenc.functional._arguments import Offset, locate, sequence_axis
 
 
 def check_table(weight: Tensor, start: int) -> int:
     """How many positions a table holds after its `start` reserved rows."""
-    if _checks.floats("weight", weight).ndim != 2 or weight.shape[0] <= _checks.integer("start", start, 0):
+    if checks.floats("weight", weight).ndim != 2 or weight.shape[0] <= checks.integer("start", start, 0):
         raise ValueError(f"weight must have shape (rows, dim) with over {start} rows, but got {tuple(weight.shape)}")
     return weight.shape[0] - start
 
@@ -21,7 +21,8 @@ def check_table(weight: Tensor, start: int) -> int:
 def row_range(length: int, weight: Tensor, *, offset: int = 0, start: int = 0) -> Tensor:
     """A view of the rows for `length` positions from `offset` on."""
     max_length = check_table(weight, start)
-    length, offset = _checks.integer("length", length, 0), _checks.integer("offset", offset)
+    length = checks.integer("length", length, 0)
+    offset = checks.integer("offset", offset)
     if (offset < 0 or offset + length > max_length) and length:
         raise _outside(offset if offset < 0 else offset + length - 1, max_length, length)
     return weight[start + offset : start + offset + length]
@@ -29,9 +30,10 @@ def row_range(length: int, weight: Tensor, *, offset: int = 0, start: int = 0) -
 
 def rows(positions: Tensor, weight: Tensor, *, start: int = 0) -> Tensor:
     """The row of each position, `positions.shape + (dim,)`. See `Learned.encode`."""
-    max_length, positions = check_table(weight, start), _checks.integers("positions", positions).to(weight.device)
+    max_length = check_table(weight, start)
+    positions = checks.integers("positions", positions).to(weight.device)
     inside = (positions >= 0) & (positions < max_length)
-    if not holds(inside, f"a position is outside the learned table of max_length={max_length}"):
+    if not all_true(inside, f"a position is outside the learned table of max_length={max_length}"):
         raise _outside(int(positions.min() if positions.min() < 0 else positions.max()), max_length)
     # ONNX drops the check above and wraps negative indices round, so these are sent past the end, where it fails.
     return F.embedding(torch.where(inside, positions, max_length) + start, weight)
@@ -49,13 +51,18 @@ def add_rows(
 ) -> Tensor:
     """`x * input_scale + weight[start + positions + offset]`. See `Learned`."""
     seq_axis = sequence_axis(x, seq_dim)
-    check_width(x, _checks.floats("weight", weight).shape[-1])
+    checks.input_width(x, checks.floats("weight", weight).shape[-1])
     positions, offset = locate(x, seq_axis, positions, offset)
     if positions is None:
         found = row_range(x.shape[seq_axis], weight, offset=offset, start=start)[None]
     else:
         found = rows(positions[..., 0] + offset, weight, start=start)
-    return reference.add(x, reference.align(found, x.ndim, seq_axis), _checks.number("input_scale", input_scale))
+    return reference.add(x, reference.align(found, x.ndim, seq_axis), checks.number("input_scale", input_scale))
+
+
+def add_vectors(x: Tensor, vectors: Tensor, *, input_scale: float = 1.0, seq_dim: int = -2) -> Tensor:
+    """`x * input_scale + vectors`, rounded once to the dtype of `x`. `vectors` is `(1 or batch, seq, dim)`."""
+    return reference.add(x, reference.align(vectors, x.ndim, sequence_axis(x, seq_dim)), input_scale)
 
 
 def resize_table(weight: Tensor, max_length: int, *, start: int = 0) -> Tensor:
@@ -65,11 +72,13 @@ def resize_table(weight: Tensor, max_length: int, *, start: int = 0) -> Tensor:
         >>> resize_table(torch.tensor([[0.0], [1.0]]), 3).flatten()
         tensor([0.0000, 0.5000, 1.0000])
     """
-    last, gaps = check_table(weight, start) - 1, max(_checks.integer("max_length", max_length, 1) - 1, 1)
-    _checks.elements("a table", max_length, weight.shape[1])
+    last = check_table(weight, start) - 1
+    gaps = max(checks.integer("max_length", max_length, 1) - 1, 1)
+    checks.elements("a table", max_length, weight.shape[1])
     # Integer arithmetic, since F.interpolate's float32 coordinates drift on long tables.
     scaled = torch.arange(max_length, device=weight.device) * last
-    below, wide = scaled // gaps + start, weight.to(working_dtype(weight.dtype))
+    below = scaled // gaps + start
+    wide = weight.to(working_dtype(weight.dtype))
     share = (scaled % gaps).to(wide.dtype)[:, None] / gaps
     stretched = torch.lerp(wide[below], wide[(below + 1).clamp(max=last + start)], share)
     return torch.cat((wide[:start], stretched)).to(weight.dtype)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import posenc
-from posenc import _checks
-from posenc._progress import Report, silent
+from posenc import checks
+from posenc._progress import ProgressCallback, silent
 from posenc.lab.transformer import Transformer
 
 DIM = 32
@@ -67,7 +67,7 @@ def who_did_it(
     *,
     steps: int = 100,
     seed: int = 0,
-    report: Report = silent,
+    report: ProgressCallback = silent,
 ) -> dict[str, Accuracy]:
     """Train a mean-pooled encoder for each scheme to say whether the cat or the dog did it, in "lion chases wolf".
 
@@ -77,7 +77,7 @@ def who_did_it(
         >>> who_did_it(["none"], steps=1)["none"].held_out
         0.5
     """
-    steps, results = _checks.integer("steps", steps, 1), {}
+    steps, results = checks.integer("steps", steps, 1), {}
     models = {scheme: _encoder(scheme, CATS + VERBS + DOGS, 3, seed) for scheme in schemes}
     triples = posenc.positions.grid(CATS, VERBS, DOGS) + torch.tensor([0, CATS, CATS + VERBS])
     triples = triples[torch.randperm(len(triples), generator=torch.Generator().manual_seed(seed))]
@@ -98,7 +98,7 @@ def who_did_it(
 
 def _encoder(scheme: str, vocab_size: int, max_length: int, seed: int) -> Transformer:
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_checks.integer("seed", seed, 0))
+        torch.default_generator.manual_seed(checks.integer("seed", seed, 0))
         return Transformer(vocab_size, dim=DIM, num_heads=4, num_layers=1, encoding=scheme, max_length=max_length)
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 import posenc
-from posenc import _checks, _files
-from posenc._progress import Report, silent
+from posenc import _files, checks
+from posenc._progress import ProgressCallback, silent
 
 BLOCK_VALUES = 2**20
-_SAFETENSORS_DTYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"}
 
 
 def write_table(
@@ -26,7 +25,7 @@ def write_table(
     offset: int = 0,
     dtype: torch.dtype = torch.float32,
     overwrite: bool = False,
-    report: Report = silent,
+    report: ProgressCallback = silent,
 ) -> int:
     """Write `encoding.table(length)` as .npy, .safetensors (one tensor, `table`) or .csv (no header), in blocks.
 
@@ -38,22 +37,23 @@ def write_table(
         ...     write_table(posenc.Sinusoidal(4), 100, f"{folder}/table.npy")
         1728
     """
-    path, length, dtype = Path(path), _checks.integer("length", length, 0), _checks.float_dtype(dtype)
-    _checks.elements("a table", length, encoding.dim)
+    path = Path(path)
+    length = checks.integer("length", length, 0)
+    dtype = checks.float_dtype(dtype)
+    checks.elements("a table", length, encoding.dim)
     header, pack = _format(path, (length, encoding.dim), dtype)
-    _files.check_writable(path, overwrite=overwrite)
 
     def block(first: int, count: int) -> bytes:
         return pack(encoding.table(count, offset=offset + first, dtype=dtype, device="cpu"))
 
     # Rows of text vary in length, so measure a spread of them.
     samples = [len(block(first, 1)) for first in range(0, length, max(1, length // 16))]
-    needed, free = len(header) + sum(samples) * length // max(1, len(samples)), shutil.disk_usage(path.parent).free
-    if needed > free:
-        raise OSError(f"{path} would take {needed / 1e9:,.3f} GB, but its disk has {free / 1e9:,.3f} GB free")
-
+    needed = len(header) + sum(samples) * length // max(1, len(samples))
     step = max(1, BLOCK_VALUES // encoding.dim)
     with _files.atomic(path, overwrite=overwrite) as partial, partial.open("wb") as file:
+        free = shutil.disk_usage(path.parent).free
+        if needed > free:
+            raise OSError(f"{path} would take {needed / 1e9:,.3f} GB, but its disk has {free / 1e9:,.3f} GB free")
         file.write(header)
         for first in range(0, length, step):
             file.write(block(first, min(step, length - first)))
@@ -71,12 +71,14 @@ def _format(path: Path, shape: tuple[int, int], dtype: torch.dtype) -> tuple[byt
         if dtype == torch.bfloat16:
             raise ValueError(".npy has no bfloat16; write .safetensors, or choose another dtype")
         description = {"descr": f"<f{dtype.itemsize}", "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), description)
+        buffer = io.BytesIO()
+        np.lib.format.write_array_header_1_0(buffer, description)
         return buffer.getvalue(), _raw
     if suffix == ".safetensors":
         # The safetensors library wants the whole tensor in memory. The format is a length, JSON, and the raw values.
+        code = "BF16" if dtype == torch.bfloat16 else f"F{8 * dtype.itemsize}"
         span = [0, shape[0] * shape[1] * dtype.itemsize]
-        text = json.dumps({"table": {"dtype": _SAFETENSORS_DTYPES[dtype], "shape": shape, "data_offsets": span}})
+        text = json.dumps({"table": {"dtype": code, "shape": shape, "data_offsets": span}})
         text += " " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text.encode(), _raw
     raise ValueError(f"cannot tell a table format from the name {path}; end it in .npy, .safetensors or .csv")
@@ -88,5 +90,6 @@ def _raw(rows: Tensor) -> bytes:
 
 def _text(rows: Tensor) -> bytes:
     digits = "%.17g" if rows.dtype == torch.float64 else "%.9g"  # enough to read back the same bits
-    np.savetxt(buffer := io.BytesIO(), rows.double().numpy(), fmt=digits, delimiter=",")
+    buffer = io.BytesIO()
+    np.savetxt(buffer, rows.double().numpy(), fmt=digits, delimiter=",")
     return buffer.getvalue()

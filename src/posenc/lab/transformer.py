@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import posenc
-from posenc import _checks
-from posenc._ops.tracing import holds
+from posenc import checks
+from posenc.functional import all_true
 
 
 @dataclass
@@ -48,14 +48,14 @@ class Transformer(nn.Module):
         max_length: int = 2048,
     ) -> None:
         super().__init__()
-        if _checks.width("dim", dim) % _checks.width("num_heads", num_heads):
+        if checks.width("dim", dim) % checks.width("num_heads", num_heads):
             raise ValueError(f"dim={dim} must be a multiple of num_heads={num_heads}")
         if not isinstance(encoding, (posenc.Encoding, str)):
-            raise TypeError(f"encoding must be a posenc.Encoding or a name, but got {_checks.describe(encoding)}")
-        _checks.elements("an embedding", _checks.integer("vocab_size", vocab_size, 1), dim)
+            raise TypeError(f"encoding must be a posenc.Encoding or a name, but got {checks.describe(encoding)}")
+        checks.elements("an embedding", checks.integer("vocab_size", vocab_size, 1), dim)
         self.causal = causal
         self.embedding = nn.Embedding(vocab_size, dim)
-        self.layers = nn.ModuleList(_Layer(dim, num_heads) for _ in range(_checks.width("num_layers", num_layers)))
+        self.layers = nn.ModuleList(_Layer(dim, num_heads) for _ in range(checks.width("num_layers", num_layers)))
         self.norm = nn.LayerNorm(dim)
         self.head = nn.Linear(dim, vocab_size) if causal else nn.Identity()
         # What depends on the scheme comes last, so that one seed gives every scheme the same weights above.
@@ -124,18 +124,19 @@ class Transformer(nn.Module):
         return self.norm(x)  # type: ignore[no-any-return]
 
     def _check(self, tokens: Tensor, cache: Cache | None) -> None:
-        if _checks.tensor("tokens", tokens).ndim != 2 or tokens.dtype not in (torch.int32, torch.int64):
+        if checks.tensor("tokens", tokens).ndim != 2 or tokens.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"tokens must be ids of shape (batch, seq), but got {tokens.dtype} {tuple(tokens.shape)}")
         known = self.embedding.num_embeddings
-        if tokens.is_cpu and not holds((tokens >= 0) & (tokens < known), "a token id is outside the vocabulary"):
+        if tokens.is_cpu and not all_true((tokens >= 0) & (tokens < known), "a token id is outside the vocabulary"):
             raise ValueError(f"tokens has ids from {tokens.min()} to {tokens.max()}, but vocab_size={known}")
         if cache is None:
             return
         if not isinstance(cache, Cache):
-            raise TypeError(f"cache must be a posenc.lab.Cache(), but got {_checks.describe(cache)}")
+            raise TypeError(f"cache must be a posenc.lab.Cache(), but got {checks.describe(cache)}")
         if not self.causal:
             raise ValueError("a cache needs causal=True: in an encoder, later tokens change the earlier vectors")
-        if cache.length and (rows := len(cache.keys_values[0][0])) != len(tokens):
+        rows = len(cache.keys_values[0][0]) if cache.length else len(tokens)
+        if rows != len(tokens):
             raise ValueError(f"the cache holds a batch of {rows}, but tokens has {len(tokens)}; start a new Cache()")
 
 
@@ -169,7 +170,7 @@ def _extend(
     now = Cache(past.length + count)
 
     def join(name: str, old: Tensor | None, new: Tensor | None, default: Tensor) -> Tensor:
-        if new is not None and tuple(_checks.tensor(name, new).shape) not in ((count,), (1, count), (batch, count)):
+        if new is not None and tuple(checks.tensor(name, new).shape) not in ((count,), (1, count), (batch, count)):
             raise ValueError(f"{name} has shape {tuple(new.shape)}, but tokens has {(batch, count)}; give one for each")
         old = default[:, : past.length] if old is None else old
         new = default[:, past.length :] if new is None else new

@@ -1,14 +1,13 @@
 """The plots by name, each with its subject built from plain options. `posenc plot` is this."""
 
 from collections.abc import Callable, Sequence
-from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 import posenc
-from posenc import _checks, scaling
-from posenc.encodings.sinusoidal import PRESETS
-from posenc.plot import grids, growth, relative, tables
-from posenc.plot._canvas import Figure
+from posenc import checks, scaling
+from posenc.plot import figures, grids, growth, relative, tables
+from posenc.plot.charts import Chart
 
 _RULES: dict[str, Callable[[float, int], scaling.Scaling | None]] = {
     "none": lambda factor, trained: None,
@@ -20,99 +19,77 @@ _RULES: dict[str, Callable[[float, int], scaling.Scaling | None]] = {
 }
 
 
-def draw(kind: str, **options: Any) -> Figure:
+def draw(kind: str, **options: Any) -> "figures.Figure":
     """Draw one kind of plot. An option that the kind has no use for is an error.
 
     Examples:
         >>> len(draw("wavelengths", rules=["none", "yarn"]).axes[0].lines)
         3
     """
-    maker = _KINDS[_checks.choice("kind of plot", kind, _KINDS)]
-    if unused := [name for name in options if name not in signature(maker).parameters]:
-        raise ValueError(f"a {kind} plot has no use for {unused[0]}; it takes {', '.join(signature(maker).parameters)}")
-    return maker(**options)
+    return figures.draw(charts(kind, **options))
 
 
-def _vectors(scheme: str, dim: int, length: int, base: float | None) -> posenc.Encoding:
-    """A scheme from `build`, or one of the sinusoid's presets."""
-    options: dict[str, Any] = {} if base is None else {"base": base}
-    if _checks.choice("scheme", scheme, (*posenc.SCHEMES, *PRESETS)) in PRESETS:
+def charts(kind: str, **options: Any) -> list[Chart]:
+    """The numbers behind `draw`."""
+    make, defaults = _KINDS[checks.choice("kind of plot", kind, _KINDS)]
+    if unused := [name for name in options if name not in defaults]:
+        raise ValueError(f"a {kind} plot has no use for {unused[0]}; it takes {', '.join(defaults)}")
+    return make(SimpleNamespace(**defaults | options))
+
+
+def _build(scheme: str, dim: int, length: int | None = None, heads: int = 1, **options: Any) -> Any:
+    """A registered scheme, or one of the sinusoid's presets."""
+    options = {name: value for name, value in options.items() if value is not None}
+    registered = posenc.registered_schemes()
+    if checks.choice("scheme", scheme, (*registered, *posenc.Sinusoidal.PRESETS)) not in registered:
         return posenc.Sinusoidal.preset(scheme, dim, **options)
     if scheme == "learned":
-        _checks.integer("the size of an untrained table, length x dim,", length * dim, 1, 2**26)
-    return posenc.build(scheme, dim=dim, num_heads=1, max_length=length, causal=False, **options)
+        checks.integer("the size of an untrained table, length x dim,", (length or 1) * dim, 1, 2**26)
+    return posenc.build(scheme, dim=dim, num_heads=heads, max_length=length, causal=False, **options)
 
 
-def _heatmap(scheme: str = "sinusoidal", dim: int = 128, length: int = 100, base: float | None = None) -> Figure:
-    return tables.heatmap(_vectors(scheme, dim, length, base), length)
+def _table(o: SimpleNamespace) -> tuple[posenc.Encoding, int]:
+    return _build(o.scheme, o.dim, o.length, base=o.base), o.length
 
 
-def _similarity(scheme: str = "sinusoidal", dim: int = 128, length: int = 100, base: float | None = None) -> Figure:
-    return tables.similarity(_vectors(scheme, dim, length, base), length)
+def _rotaries(o: SimpleNamespace, usual_rules: Sequence[str]) -> relative.Rotaries:
+    trained = checks.integer("trained_length", o.trained_length, 1)
+    ropes = {}
+    for name in o.rules or (usual_rules if o.scheme == "rotary" else ["none"]):
+        rule = _RULES[checks.choice("rule", name, _RULES)](o.factor, trained)
+        label = f"{name} x{o.factor:g}" if rule else "unscaled"
+        ropes[label] = _build(o.scheme, o.dim, trained, base=o.base, scaling=rule)
+    return ropes
 
 
-def _waves(
-    scheme: str = "sinusoidal",
-    dim: int = 128,
-    length: int = 100,
-    base: float | None = None,
-    channels: Sequence[int] | None = None,
-) -> Figure:
-    return tables.waves(_vectors(scheme, dim, length, base), length, channels=channels)
+def _patches(o: SimpleNamespace) -> list[Chart]:
+    grid = (
+        _build(o.scheme, o.dim, base=o.base)
+        if o.scheme
+        else posenc.SinusoidalGrid(o.dim, base=10000.0 if o.base is None else o.base)
+    )
+    return grids.patch_similarity(grid, o.shape)
 
 
-def _bounds(scheme: str = "sinusoidal", dim: int = 64, length: int = 100_000) -> Figure:
-    return growth.bounds({scheme: _vectors(scheme, dim, length, None)}, length, dim=dim)
-
-
-def _rotaries(dim: int, base: float, rules: Sequence[str], factor: float, trained: int) -> relative.Rotaries:
-    trained = _checks.integer("trained_length", trained, 1)
-    made = {rule: _RULES[_checks.choice("rule", rule, _RULES)](factor, trained) for rule in rules}
-    return {
-        f"{name} x{factor:g}" if rule else "unscaled": posenc.Rotary(dim, base=base, scaling=rule)
-        for name, rule in made.items()
-    }
-
-
-def _wavelengths(
-    dim: int = 128,
-    base: float = 10000.0,
-    rules: Sequence[str] = ("none", "linear", "ntk", "yarn"),
-    factor: float = 8.0,
-    trained_length: int = 2048,
-) -> Figure:
-    return relative.wavelengths(_rotaries(dim, base, rules, factor, trained_length), trained_length=trained_length)
-
-
-def _scores(
-    dim: int = 128,
-    length: int = 2048,
-    base: float = 10000.0,
-    rules: Sequence[str] = ("none", "linear"),
-    factor: float = 8.0,
-    trained_length: int = 2048,
-) -> Figure:
-    return relative.scores(_rotaries(dim, base, rules, factor, trained_length), length)
-
-
-def _biases(scheme: str = "alibi", heads: int = 8, length: int = 200) -> Figure:
-    heads = _checks.width("heads", heads)
-    encoding = posenc.build(_checks.choice("scheme", scheme, ("alibi", "t5")), dim=heads, num_heads=heads, causal=False)
-    assert isinstance(encoding, posenc.RelativeBias)
-    return relative.biases(encoding, length)
-
-
-def _patches(dim: int = 128, base: float = 10000.0, shape: Sequence[int] = (14, 20)) -> Figure:
-    return grids.patch_similarity(posenc.SinusoidalGrid(dim, base=base), shape)
-
-
-_KINDS: dict[str, Callable[..., Figure]] = {
-    "heatmap": _heatmap,
-    "waves": _waves,
-    "similarity": _similarity,
-    "bounds": _bounds,
-    "wavelengths": _wavelengths,
-    "scores": _scores,
-    "biases": _biases,
-    "patches": _patches,
+_TABLE = {"scheme": "sinusoidal", "dim": 128, "length": 100, "base": None}
+_ROTARY = {"scheme": "rotary", "dim": 128, "base": None, "rules": None, "factor": 8.0, "trained_length": 2048}
+#: For each kind, what makes its charts from the options `o`, and the defaults of those options.
+_KINDS: dict[str, tuple[Callable[[SimpleNamespace], list[Chart]], dict[str, Any]]] = {
+    "heatmap": (lambda o: tables.heatmap(*_table(o)), _TABLE),
+    "waves": (lambda o: tables.waves(*_table(o), o.channels), _TABLE | {"channels": None}),
+    "similarity": (lambda o: tables.similarity(*_table(o)), _TABLE),
+    "bounds": (
+        lambda o: growth.bounds({o.scheme: _build(o.scheme, o.dim, o.length)}, o.length, o.dim),
+        {"scheme": "sinusoidal", "dim": 64, "length": 100_000},
+    ),
+    "wavelengths": (
+        lambda o: relative.wavelengths(_rotaries(o, ("none", "linear", "ntk", "yarn")), o.trained_length),
+        _ROTARY,
+    ),
+    "scores": (lambda o: relative.scores(_rotaries(o, ("none", "linear")), o.length), _ROTARY | {"length": 2048}),
+    "biases": (
+        lambda o: relative.biases(_build(o.scheme, checks.width("heads", o.heads), o.length, o.heads), o.length),
+        {"scheme": "alibi", "heads": 8, "length": 200},
+    ),
+    "patches": (_patches, {"scheme": None, "dim": 128, "base": None, "shape": (14, 20)}),
 }

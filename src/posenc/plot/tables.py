@@ -1,102 +1,74 @@
-"""Pictures of position vectors: from an encoding, or from a `(length, dim)` table."""
+"""The charts of position vectors: from an encoding, or from a `(length, dim)` table."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import posenc
-from posenc import _checks
-from posenc.plot._canvas import COLORS, Axes, Figure, figure_of, panels, show_signed, spread
+from posenc import checks
+from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart, sample
 
-#: An encoding with position vectors (for `Rotary`, its cosines and sines), or a tensor, array or `nn.Embedding`.
+#: An encoding with position vectors (for a rotary one, its cosines and sines), or a tensor, array or `nn.Embedding`.
 Source = posenc.Encoding | Tensor | Any
 
 
-def heatmap(source: Source, length: int | None = None, *, ax: Axes | None = None) -> Figure:
-    """Position by channel. Long or wide tables are sampled at even steps, which the axis label then says.
-
-    Examples:
-        >>> heatmap(posenc.Sinusoidal(64)).axes[0].get_xlabel()
-        'channel'
-    """
-    (axes,) = panels(ax)
-    positions, note = spread(_length(source, length), 512)
-    rows = _vectors(source, positions)
-    channels, channel_note = spread(rows.shape[1], 1024)
-    show_signed(axes, rows[:, channels], positions, channels, "value")
-    axes.set(xlabel="channel" + channel_note, ylabel="position" + note, title="The vector of each position")
-    return figure_of(axes)
+def heatmap(source: Source, length: int | None = None) -> list[Chart]:
+    positions, step, note = sample(_length(source, length), 512)
+    rows = _rows(source, positions)
+    channels, channel_step, channel_note = sample(rows.shape[1], 1024)
+    labels = "The vector of each position", "channel" + channel_note, "position" + note
+    return [Heatmap(*labels, rows[:, channels], steps=(step, channel_step))]
 
 
-def waves(
-    source: Source,
-    length: int | None = None,
-    *,
-    channels: Sequence[int] | None = None,
-    ax: Axes | Sequence[Axes] | None = None,
-) -> Figure:
-    """Chosen channels against position, and the first two against each other.
-
-    A sine takes each value twice a turn; with its cosine it marks one point on a circle. By default the channels are
-    the sine and cosine that turn about twice over `length`, and a slower sine that tells those turns apart.
-    """
+def waves(source: Source, length: int | None, channels: Sequence[int] | None) -> list[Chart]:
     length = _length(source, length)
-    positions, note = spread(length, 2048)
-    rows = _vectors(source, positions)
-    chosen = _telling_channels(source, length, rows.shape[1]) if channels is None else channels
-    chosen = [_checks.integer("each channel", channel, 0, rows.shape[1] - 1) for channel in chosen]
+    positions, _, note = sample(length, 2048)
+    rows = _rows(source, positions)
+    chosen = _default_channels(source, length, rows.shape[1]) if channels is None else channels
+    chosen = [checks.integer("each channel", channel, 0, rows.shape[1] - 1) for channel in chosen]
     if not chosen:
         raise ValueError("channels is empty; name at least one")
-    along, *others = panels(ax, min(len(chosen), 2))
-    for n, channel in enumerate(chosen):
-        along.plot(positions, rows[:, channel], color=COLORS[n % len(COLORS)], label=f"channel {channel}")
-    along.set(xlabel="position" + note, ylabel="value", title="One channel takes the same value again and again")
-    along.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=4, frameon=False)
-
-    first, second = rows[:, chosen[0]], rows[:, chosen[min(1, len(chosen) - 1)]]
+    first, second = rows[:, chosen[0]], rows[:, chosen[:2][-1]]
     twins = _twins(first, second)
-    along.plot(positions[twins], first[twins], "o--", color="black")
-    for against in others:
-        dots = against.scatter(first, second, c=positions, s=14, cmap="viridis")
-        against.plot(first[twins], second[twins], "o--", color="black")
-        for twin in twins:
-            against.annotate(f"  position {positions[twin]}", (first[twin], second[twin]), va="bottom")
-        against.set(xlabel=f"channel {chosen[0]}", ylabel=f"channel {chosen[1]}", title="A second tells them apart")
-        against.set_aspect("equal", "datalim")
-        figure_of(against).colorbar(dots, ax=against, label="position")
-    return figure_of(along)
+    lines = [Line(f"channel {n}", positions, rows[:, n], color) for n, color in zip(chosen, cycle(COLORS))]
+    lines.append(Line("", positions[twins], first[twins], "black", dashed=True, marks=True))
+    along = LineChart("One channel takes the same value again and again", "position" + note, "value", lines)
+    if len(chosen) == 1:
+        return [along]
+    notes = [f"position {positions[twin]}" for twin in twins]
+    link = Line("", first[twins], second[twins], "black", dashed=True, marks=True, notes=notes)
+    labels = "A second tells them apart", f"channel {chosen[0]}", f"channel {chosen[1]}"
+    return [along, LineChart(*labels, [Line("", first, second, positions), link])]
 
 
-def similarity(source: Source, length: int | None = None, *, ax: Axes | Sequence[Axes] | None = None) -> Figure:
-    """The cosine similarity of every two positions, and its mean and range against their distance."""
-    square, *others = panels(ax, 2)
-    positions, note = spread(_length(source, length), 512)
-    rows = torch.nn.functional.normalize(_vectors(source, positions), dim=1)
+def similarity(source: Source, length: int | None) -> list[Chart]:
+    positions, step, note = sample(_length(source, length), 512)
+    rows = torch.nn.functional.normalize(_rows(source, positions), dim=1)
     cosines = rows @ rows.T
-    show_signed(square, cosines, positions, positions, "cosine similarity")
-    square.set(xlabel="position" + note, ylabel="position", title="How alike two positions are")
-    for line in others:
-        diagonals = [cosines.diagonal(n) for n in range(len(positions))]
-        low, mean, high = ([float(f(d)) for d in diagonals] for f in (torch.min, torch.mean, torch.max))
-        line.fill_between(positions, low, high, color=COLORS[0], alpha=0.25, linewidth=0, label="range")
-        line.plot(positions, mean, color=COLORS[0], label="mean")
-        line.set(xlabel="distance" + note, ylabel="cosine similarity", title="The same, against distance")
-        line.legend()
-    return figure_of(square)
+    diagonals = [cosines.diagonal(n) for n in range(len(positions))]
+    low, mean, high = ([float(f(d)) for d in diagonals] for f in (torch.min, torch.mean, torch.max))
+    line = Line("mean", positions, mean, COLORS[0], band=(low, high))
+    return [
+        Heatmap(
+            "How alike two positions are", "position" + note, "position", cosines, "cosine similarity", (step, step)
+        ),
+        LineChart("The same, against distance", "distance" + note, "cosine similarity", [line]),
+    ]
 
 
 def _length(source: Source, length: int | None) -> int:
     if length is not None:
-        return _checks.integer("length", length, 1, 2**32)
+        return checks.integer("length", length, 1, 2**32)
     return getattr(source, "max_length", 100) if isinstance(source, posenc.Encoding) else len(as_table(source))
 
 
 def as_table(source: Source) -> Tensor:
     source = source.weight if isinstance(source, torch.nn.Embedding) else source
     if not hasattr(source, "shape") and not isinstance(source, (list, tuple)):
-        raise TypeError(f"give an encoding, such as posenc.Sinusoidal(64), or a table; got {_checks.describe(source)}")
+        raise TypeError(f"give an encoding, such as posenc.Sinusoidal(64), or a table; got {checks.describe(source)}")
     table = torch.as_tensor(source).detach()
     table = table.squeeze(0) if table.ndim == 3 else table
     if table.ndim != 2 or not table.numel():
@@ -105,25 +77,29 @@ def as_table(source: Source) -> Tensor:
 
 
 @torch.no_grad()
-def _vectors(source: Source, positions: Tensor) -> Tensor:
-    if not isinstance(source, posenc.Encoding):
-        if positions[-1] >= len(table := as_table(source)):
-            raise ValueError(
-                f"position {positions[-1]} is outside the table of {len(table)} rows; use a shorter length"
-            )
-        return table[positions].cpu().float()
-    if isinstance(source, posenc.Rotary):
-        return torch.stack(source.cos_sin(positions)[::-1], -1).flatten(1).float()
-    if source.axes or not callable(encode := getattr(source, "encode", None)):
-        raise ValueError(
-            f"{type(source).__name__} has no vector for each position along a line; "
-            "plot biases for a relative bias, or patch similarity for a grid"
-        )
-    vectors: Tensor = encode(positions)
-    return vectors.cpu().float()
+def vectors_at(encoding: Any, positions: Tensor) -> Tensor:
+    positions = positions.to(next(encoding.parameters(), positions).device)
+    if isinstance(encoding, posenc.RotaryBase):
+        cos, sin = encoding.cos_sin(positions, dtype=torch.float32)
+        return torch.stack((sin, cos), -1).flatten(1).cpu()
+    if not hasattr(encoding, "encode"):
+        raise ValueError(f"{type(encoding).__name__} has no vector for each position; for a relative bias, plot biases")
+    wanted = {"dtype": torch.float32} if isinstance(encoding, posenc.Additive) else {}
+    return encoding.encode(positions, **wanted).cpu().float()  # type: ignore[no-any-return]
 
 
-def _telling_channels(source: Source, length: int, dim: int) -> list[int]:
+def _rows(source: Source, positions: Tensor) -> Tensor:
+    if isinstance(source, posenc.Encoding):
+        if source.axes:
+            raise ValueError(f"{type(source).__name__} has no vector for each position on a line; plot its patches")
+        return vectors_at(source, positions)
+    table = as_table(source)
+    if positions[-1] >= len(table):
+        raise ValueError(f"position {positions[-1]} is outside the table of {len(table)} rows; use a shorter length")
+    return table[positions].cpu().float()
+
+
+def _default_channels(source: Source, length: int, dim: int) -> list[int]:
     if not isinstance(source, (posenc.Sinusoidal, posenc.Rotary)) or dim < 2:
         return list(range(min(dim, 3)))
     turns = (source.frequencies()[: dim // 2] * length / (2 * torch.pi)).clamp(min=1e-30)
@@ -136,7 +112,7 @@ def _telling_channels(source: Source, length: int, dim: int) -> list[int]:
 def _twins(first: Tensor, second: Tensor) -> list[int]:
     """Two early rows that agree in the first channel and differ in the second."""
     early = torch.arange(max(1, len(first) // 2))
-    apart, alike = ((values[early, None] - values[early]).abs() for values in (second, first))
-    return list(
-        divmod(int((apart.clamp(max=float(apart.max()) / 2) - 20 * alike + first[early] / 4).argmax()), len(early))
-    )
+    apart = (second[early, None] - second[early]).abs()
+    mismatch = (first[early, None] - first[early]).abs()
+    merit = apart.clamp(max=float(apart.max()) / 2) - 20 * mismatch + first[early] / 4
+    return list(divmod(int(merit.argmax()), len(early)))

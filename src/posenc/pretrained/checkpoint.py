@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,22 +12,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from posenc import _extras
-from posenc._progress import Report, silent
+from posenc._progress import ProgressCallback, silent
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 _TIMEOUT = 20  # seconds
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".md", "")
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str], report: Report = silent) -> None:
+    def __init__(self, model: str | os.PathLike[str], report: ProgressCallback = silent) -> None:
         if not isinstance(model, (str, os.PathLike)):
             raise TypeError(f"model must be a hub name or a folder, but got a {type(model).__name__}")
         self.name, self._report = os.fspath(model), report
@@ -96,24 +98,33 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         """Read one tensor and no more: from the hub, only its bytes are fetched."""
-        if self._is_here(file := self.tensors[name]):
+        file = self.tensors[name]
+        if self._is_here(file):
             with self.open(file) as weights:
                 return weights.get_tensor(name).clone()  # type: ignore[no-any-return]
         from huggingface_hub import HfFileSystem
 
         entry = self._remote_header(file)[name]
+        if entry.dtype not in _FLOATS:
+            raise TypeError(f"{name} of {self.name} holds {entry.dtype}, but a position table must hold floats")
         first, end = entry.data_offsets
+        # safetensors opens only local files, and this one may take gigabytes. Its offsets count from after the header.
         with self._hub_errors(), HfFileSystem().open(f"{self.name}/{file}", cache_type="none") as remote:
             remote.seek(8 + int.from_bytes(remote.read(8), "little") + first)
-            data = remote.read(end - first)
-        header = json.dumps({name: {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [0, end - first]}})
-        with self._damage(file):
-            return safetensors.torch.load(len(header).to_bytes(8, "little") + header.encode() + data)[name]
+            data = bytearray(remote.read(end - first))
+        if not data or len(data) != math.prod(entry.shape) * _FLOATS[entry.dtype].itemsize:
+            raise ValueError(f"{file} of {self.name} is truncated or damaged at {name}")
+        return torch.frombuffer(data, dtype=_FLOATS[entry.dtype]).view(entry.shape)
 
     @contextmanager
     def open(self, file: str) -> Iterator[Any]:
-        with self._damage(file), safe_open(self.path(file), "pt") as weights:
-            yield weights
+        try:
+            with safe_open(self.path(file), "pt") as weights:
+                yield weights
+        except SafetensorError as error:
+            raise ValueError(
+                f"{file} of {self.name} is truncated or damaged ({error}); download it again, with git lfs if cloned"
+            ) from None
 
     def standard_files(self) -> list[str]:
         """What transformers and sentence-transformers read, with licence and model card; no other copy of weights."""
@@ -141,21 +152,13 @@ class Checkpoint:
     def _missing(self, file: str) -> OSError:
         if self.cached_only:
             return ConnectionError(f"cannot reach the hub, and {file} of {self.name} is not in the cache")
-        if file.endswith(WEIGHTS) and (pickles := [name for name in self.files if name.endswith(PICKLES)]):
+        pickles = [name for name in self.files if name.endswith(PICKLES)]
+        if file.endswith(WEIGHTS) and pickles:
             return FileNotFoundError(
                 f"{self.name} has {pickles[0]} but no {file}, and a pickle can run code; if you trust it, "
                 "load it with transformers and call save_pretrained"
             )
         return FileNotFoundError(f"{self.name} has no {file}; copy or download the whole model")
-
-    @contextmanager
-    def _damage(self, file: str) -> Iterator[None]:
-        try:
-            yield
-        except SafetensorError as error:
-            raise ValueError(
-                f"{file} of {self.name} is truncated or damaged ({error}); download it again, with git lfs if cloned"
-            ) from None
 
     def _is_here(self, file: str) -> bool:
         return self.folder is not None or (self.path(CONFIG).parent / file).is_file()
@@ -175,7 +178,8 @@ class Checkpoint:
                 files = [file.rfilename for file in model_info(self.name, timeout=_TIMEOUT).siblings or ()]
             return None, sorted(file for file in files if not re.search(r"(^|/)\.", file))
         except ConnectionError:
-            if not isinstance(cached := try_to_load_from_cache(self.name, CONFIG), str):
+            cached = try_to_load_from_cache(self.name, CONFIG)
+            if not isinstance(cached, str):
                 raise
         self.cached_only = True
         return Path(cached).parent, _walk(Path(cached).parent)
@@ -216,7 +220,7 @@ def _walk(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts))
 
 
-def _progress(task: str, report: Report) -> Any:
+def _progress(task: str, report: ProgressCallback) -> Any:
     """A bar for huggingface_hub that reports and does not draw."""
     from huggingface_hub.utils.tqdm import tqdm
 

@@ -12,16 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from posenc import _checks, _extras, _text
-from posenc._progress import Report, silent
+from posenc import _extras, _text, checks
+from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import limits, running
-from posenc.pretrained import methods as ways
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import WRAPPERS
-from posenc.pretrained.methods import Change
+from posenc.pretrained.methods import EXTRAPOLATE, Change, check_method, check_trained_length, lengthen, methods_for
 from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
 from posenc.pretrained.patching import patch
-from posenc.scaling import DynamicNTK, LongRoPE
 
 UNCHANGED, SLIDING = "unchanged", "sliding window"
 _CURVE_POINTS = 32
@@ -82,7 +80,7 @@ def evaluate(
     trained_length: int | None = None,
     device: str | torch.device = "cpu",
     dtype: str = "float32",
-    report: Report = silent,
+    report: ProgressCallback = silent,
 ) -> Evaluation:
     """Measure a causal model on `length` tokens: unchanged, through a sliding window, and as `extend` would write it.
 
@@ -101,10 +99,11 @@ def evaluate(
         >>> [score.method for score in found.scores]  # doctest: +SKIP
         ['sliding window', 'unchanged']
     """
-    length = _checks.integer("--length", length, 2, 2**31)
-    ranges = _ranges(length, _checks.integer("--buckets", buckets, 1))
-    starts = sorted({_checks.integer("--start", start, 0) for start in starts}) or [0]
-    precision, device = getattr(torch, _checks.choice("dtype", dtype, _DTYPES)), running.check_device(device)
+    length = checks.integer("length", length, 2, 2**31)
+    ranges = _ranges(length, checks.integer("buckets", buckets, 1))
+    starts = sorted({checks.integer("start", start, 0) for start in starts}) or [0]
+    precision = getattr(torch, checks.choice("dtype", dtype, _DTYPES))
+    device = checks.device(device)
     _extras.require("transformers")
     pieces = iter([text] if isinstance(text, str) else _text.read_chunks([text]) if isinstance(text, Path) else text)
     pieces = itertools.chain([next(pieces, "")], pieces)  # a mistyped file is reported before a model is downloaded
@@ -118,7 +117,7 @@ def evaluate(
         raise FileNotFoundError(f"{checkpoint.name} has no tokenizer; save the model's own into the same folder")
     tokenizer = running.load_tokenizer(folder)
     is_name = isinstance(text, str) and os.path.exists(text[:4096])
-    fix = "to read a file, pass a Path" if is_name else "give more text, or a smaller --length"
+    fix = "to read a file, pass a Path" if is_name else "give more text, or a smaller length"
     samples = [ids.to(device) for ids in _samples(pieces, tokenizer, starts, length + 1, fix)]
     # A model that is always given a first token of its own needs it in every window.
     begins = tokenizer("a")["input_ids"][0] != tokenizer("a", add_special_tokens=False)["input_ids"][0]
@@ -152,7 +151,7 @@ def evaluate(
     if length <= original:
         notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
     if any(long.isnan().any() for long, _ in runs.values()):
-        notes.append("some losses are NaN" + ("; try --dtype float32" if dtype != "float32" else ""))
+        notes.append("some losses are NaN" + ("; try float32" if dtype != "float32" else ""))
     return Evaluation(checkpoint.name, length, original, starts, ranges, steps, scores, notes)
 
 
@@ -160,7 +159,13 @@ class _Runner:
     """One changed model, and the samples to score."""
 
     def __init__(
-        self, folder: Path, change: Change, samples: list[Tensor], device: torch.device, dtype: Any, report: Report
+        self,
+        folder: Path,
+        change: Change,
+        samples: list[Tensor],
+        device: torch.device,
+        dtype: Any,
+        report: ProgressCallback,
     ) -> None:
         kind = "AutoModelForImageTextToText" if change.config["model_type"] in WRAPPERS else "AutoModelForCausalLM"
         self.network, missing = running.load_network(folder, change.config, kind, dtype, change.tables)
@@ -171,7 +176,7 @@ class _Runner:
         self.network.to(device)
         self.samples, self.report = samples, report
         rule = getattr(describe(change.config).text_parts[0].encoding, "scaling", None)
-        self.by_length = isinstance(rule, (DynamicNTK, LongRoPE))
+        self.by_length = rule is not None and rule.depends_on_length
 
     def losses(self, task: str, length: int) -> Tensor:
         """At each position, the mean over the samples."""
@@ -203,7 +208,8 @@ class _Runner:
 
         def advance(count: int) -> None:
             nonlocal done
-            self.report(task, done := done + count, total)
+            done += count
+            self.report(task, done, total)
 
         advance(0)
         return advance
@@ -212,12 +218,13 @@ class _Runner:
 def _original_length(model: Model, checkpoint: Checkpoint, trained_length: int | None) -> int:
     if not model.family.causal:
         raise ValueError(f"evaluate needs a causal language model, but {checkpoint.name} is a {model.model_type}")
-    ways.check_trained_length(model, trained_length)
+    check_trained_length(model, trained_length)
     part = model.text_parts[0]
-    if (original := trained_length or part.length or part.trained_length) is None:
-        raise ValueError(f"the config of {checkpoint.name} does not say what it was trained at; give --trained-length")
+    original = trained_length or part.length or part.trained_length
+    if original is None:
+        raise ValueError(f"the config of {checkpoint.name} does not say what it was trained at; give trained_length=")
     if part.has_hard_limit and part.length is not None and original > part.length:
-        raise ValueError(f"--trained-length {original:,} is over the model's limit of {part.length:,}; lower it")
+        raise ValueError(f"trained_length={original} is over the model's limit of {part.length:,}; lower it")
     return original
 
 
@@ -228,32 +235,30 @@ def _changes(
         raise TypeError(f"methods must be a list of names; pass [{methods!r}]")
     if methods is None:
         # Where there is no hard limit, to extrapolate is to run unchanged.
-        methods = [m for m in ways.methods_for(model) if m != ways.EXTRAPOLATE or model.text_parts[0].has_hard_limit]
-    chosen = [ways.check_method(model, method) for method in methods]
-    return {m: ways.lengthen(model, checkpoint.config, m, length, trained) for m in chosen if length > original}
+        methods = [m for m in methods_for(model) if m != EXTRAPOLATE or model.text_parts[0].has_hard_limit]
+    chosen = [check_method(model, method) for method in methods]
+    return {m: lengthen(model, checkpoint.config, m, length, trained) for m in chosen if length > original}
 
 
 def _samples(pieces: Iterator[str], tokenizer: Any, starts: list[int], count: int, fix: str) -> Iterator[Tensor]:
     """`count` tokens from each start, holding and tokenizing little more of the text than that."""
     held, offset = "", 0  # `held` begins at character `offset`
     for start in starts:
-        size, ended = 4 * (count + _MARGIN), False
+        size = 4 * (count + _MARGIN)
         while True:
-            while True:
+            for piece in itertools.chain([""], pieces):
+                held += piece
                 dropped = min(start - offset, len(held))
                 held, offset = held[dropped:], offset + dropped
-                if len(held) >= size or (ended := (piece := next(pieces, None)) is None):
+                if len(held) >= size:
                     break
-                held += piece or ""
             ids = tokenizer(held[:size], verbose=False)["input_ids"]
-            if ended or len(ids) >= count + _MARGIN:
+            if len(held) < size or len(ids) >= count + _MARGIN:
                 break
             size *= 2
         if len(ids) < count:
             where = f" from character {start:,} on" if start else ""
-            raise ValueError(
-                f"the text has {len(ids):,} tokens{where}, but --length {count - 1:,} needs {count:,}; {fix}"
-            )
+            raise ValueError(f"the text has {len(ids):,} tokens{where}, but length={count - 1} needs {count:,}; {fix}")
         yield torch.tensor(ids[:count])
 
 

@@ -13,14 +13,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from posenc import _checks, _extras, _files
-from posenc._progress import Report, silent
-from posenc.pretrained import limits, methods, proof
+from posenc import _extras, _files, checks
+from posenc._progress import ProgressCallback, silent
+from posenc.pretrained import limits, methods, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.methods import Change
 from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
-from posenc.pretrained.running import check_device
 
 _CAUTIONS = {
     "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
@@ -65,7 +64,7 @@ def extend(
     trained_length: int | None = None,
     check: bool = True,
     device: str | torch.device = "cpu",
-    report: Report = silent,
+    report: ProgressCallback = silent,
 ) -> Extension:
     """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
 
@@ -84,12 +83,13 @@ def extend(
         'reloaded as GPT2LMHeadModel and run on 2,048 tokens'
     """
     if (length is None) == (image_size is None):
-        raise ValueError("give either --length, in tokens, or --image-size, in pixels")
-    size = _checks.integer("--length" if image_size is None else "--image-size", length or image_size or 0, 1, 2**31)
-    _files.check_new_folder(output := Path(output).expanduser())
+        raise ValueError("give either length=, in tokens, or image_size=, in pixels")
+    size = checks.integer("length" if image_size is None else "image_size", length or image_size or 0, 1, 2**31)
+    output = Path(output).expanduser()
+    _files.check_new_folder(output)
     if check:
         _extras.require("transformers")
-        device = check_device(device)
+        device = checks.device(device)
     source = Checkpoint(model, report)
     if source.folder is not None and source.folder.resolve() in output.resolve().parents:
         raise ValueError(f"{output} is inside the source, which must stay as it is; choose a folder outside it")
@@ -97,7 +97,7 @@ def extend(
     if not found.text_parts and not found.image_size:
         raise ValueError(f"{source.name} is only an audio encoder, and extend takes models of text or images")
     if bool(found.text_parts) != (image_size is None):
-        wanted = "text, so give --length" if found.text_parts else "images, so give --image-size"
+        wanted = "text, so give length=" if found.text_parts else "images, so give image_size="
         raise ValueError(f"{source.name} takes {wanted}")
     method = methods.check_method(found, methods.methods_for(found)[0] if method is None else method)
     methods.check_trained_length(found, trained_length)
@@ -118,7 +118,7 @@ def extend(
     source.fetch()
     with _files.atomic_folder(output) as partial:
         changed = _write(source, partial, documents, change, report)
-        ran = proof.run(partial, size, torch.device(device), report) if check else None
+        ran = verification.run(partial, size, torch.device(device), report) if check else None
     encodings = {
         name: python_for(p.encoding) for name, p in describe(change.config).parts.items() if name in found.parts
     }
@@ -131,11 +131,11 @@ def _check_length(model: Model, length: int, method: str, replace_scaling: bool,
     scales = method in methods.SCALINGS
     least = (trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
     if least is not None and length <= least:
-        raise ValueError(f"the model already takes {least:,} tokens; give a --length above that")
+        raise ValueError(f"the model already takes {least:,} tokens; give length= a larger number")
     if rule and scales and not replace_scaling:
         raise ValueError(
-            f"the model already scales its positions by {rule}, and was probably trained so; pass --replace-scaling "
-            f"to put {method} in its place, or --method extrapolate to keep it"
+            f"the model already scales its positions by {rule}, and was probably trained so; pass replace_scaling=True "
+            f"to put {method} in its place, or method='extrapolate' to keep it"
         )
 
 
@@ -150,19 +150,24 @@ def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
         yield "the hub was out of reach, so only the files in its cache were copied"
 
 
-def _write(source: Checkpoint, folder: Path, documents: limits.Files, change: Change, report: Report) -> list[str]:
+def _write(
+    source: Checkpoint, folder: Path, documents: limits.Files, change: Change, report: ProgressCallback
+) -> list[str]:
     """Return the names of the files that are not plain copies."""
     tensors, growth = _replacements(source, change)
     rewritten = {source.tensors[name] for name in tensors}
     files = source.standard_files()
-    if INDEX in files and isinstance(totals := (index := source.read_json(INDEX)).get("metadata"), dict):
+    index = source.read_json(INDEX) if INDEX in files else {}
+    totals = index.get("metadata")
+    if isinstance(totals, dict):
         totals |= {key: totals[key] + extra for key, extra in growth.items() if isinstance(totals.get(key), int)}
         documents = documents | {INDEX: index}
     documents = {file: content for file, content in documents.items() if content != source.read_json(file)}
 
     for done, file in enumerate(files):
         report("writing", done, len(files))
-        (target := folder / file).parent.mkdir(exist_ok=True)
+        target = folder / file
+        target.parent.mkdir(exist_ok=True)
         if file in documents:
             target.write_text(json.dumps(documents[file], indent=2) + "\n", encoding="utf-8")
         elif file in rewritten:
@@ -179,7 +184,8 @@ def _replacements(source: Checkpoint, change: Change) -> tuple[dict[str, Tensor]
     for name, table in change.tables.items():
         new: dict[str, Any] = {name: table}
         # Older checkpoints store 0, 1, 2, … beside the table, and older loaders insist that the two agree.
-        if (ids := name.replace("position_embeddings.weight", "position_ids")) != name and ids in source.tensors:
+        ids = name.replace("position_embeddings.weight", "position_ids")
+        if ids != name and ids in source.tensors:
             new[ids] = torch.arange(len(table))
         for key, values in new.items():
             old = source.tensor(key)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from posenc import _checks
-from posenc.functional.rotation import PairLayout
+from posenc import checks
+from posenc.functional import PairLayout
 
 Config = Mapping[str, Any]
 
@@ -22,7 +22,7 @@ class Key(NamedTuple):
 
     def read(self, config: Config, least: int = 1) -> int:
         name = self.spelling(config)
-        return _checks.integer(name, config.get(name, self.default), least)
+        return checks.integer(name, config.get(name, self.default), least)
 
 
 def _width(default: int, name: str = "hidden_size") -> Key:

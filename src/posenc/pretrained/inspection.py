@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from posenc._progress import Report, silent
-from posenc.encodings import ALiBi, Encoding, Learned, LearnedGrid, Rotary, Sinusoidal, T5Bias
+from posenc import ALiBi, Encoding, Learned, LearnedGrid, Rotary, Sinusoidal, T5Bias
+from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import limits
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import Table
@@ -61,7 +61,7 @@ class Inspection:
     warnings: list[str]
 
 
-def inspect(model: str | os.PathLike[str], *, report: Report = silent) -> Inspection:
+def inspect(model: str | os.PathLike[str], *, report: ProgressCallback = silent) -> Inspection:
     """Describe each of a model's encodings, and warn of what would mislead whoever runs it.
 
     It reads the configs and the position tables, and builds no model.
@@ -84,7 +84,8 @@ def inspect(model: str | os.PathLike[str], *, report: Report = silent) -> Inspec
 
 
 def python_for(encoding: Encoding) -> str:
-    if not isinstance(encoding, Rotary) or (rule := encoding.scaling) is None:
+    rule = encoding.scaling if isinstance(encoding, Rotary) else None
+    if rule is None:
         return f"posenc.{encoding!r}"
     return f"posenc.{encoding!r}".replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
 
@@ -122,7 +123,8 @@ def _disagreements(model: Model, checkpoint: Checkpoint) -> Iterator[str]:
 
 def _untrained(model: Model) -> Iterator[str]:
     for part in model.parts.values():
-        if isinstance(table := part.encoding, Learned) and part.stored is not None:
+        table = part.encoding
+        if isinstance(table, Learned) and part.stored is not None:
             first = first_untrained(part.stored[table.start :])
             if first is not None:
                 yield (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from posenc import _checks
+from posenc import checks
 from posenc.pretrained.checkpoint import Checkpoint
 
 _UNSET = 10**18  # transformers saves 1e30 for a tokenizer without a limit
@@ -24,7 +24,8 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 def text_limits(checkpoint: Checkpoint) -> Iterator[tuple[str, str, int]]:
     """Who cuts text, where that is written, and at how many tokens."""
     for file, key, who in _TEXT_LIMITS:
-        if isinstance(limit := checkpoint.read_json(file).get(key), (int, float)) and 0 < limit < _UNSET:
+        limit = checkpoint.read_json(file).get(key)
+        if isinstance(limit, (int, float)) and 0 < limit < _UNSET:
             yield who, f"{key} in {file}", int(limit)
 
 
@@ -96,4 +97,4 @@ def _crops(settings: dict[str, Any]) -> bool:
 def _height_width(size: Any) -> tuple[int, int]:
     sizes = size if isinstance(size, dict) else {"shortest_edge": size}
     height, width = (sizes.get(key) or sizes.get("shortest_edge") for key in ("height", "width"))
-    return _checks.integer("the image processor's size", height, 1), _checks.integer("its width", width, 1)
+    return checks.integer("the image processor's size", height, 1), checks.integer("its width", width, 1)

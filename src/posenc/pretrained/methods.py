@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc import _checks, functional
-from posenc.encodings import Learned, LearnedGrid, Rotary, Sinusoidal
+from posenc import Learned, LearnedGrid, Rotary, Sinusoidal, checks, functional
 from posenc.pretrained import rope
 from posenc.pretrained.families import Config, Grid, Rope, Slopes, Table
 from posenc.pretrained.parts import Model, Part, describe, pair, text_config
@@ -38,7 +37,8 @@ def methods_for(model: Model) -> tuple[str, ...]:
 
 
 def check_method(model: Model, method: str) -> str:
-    if method not in (methods := methods_for(model)):
+    methods = methods_for(model)
+    if method not in methods:
         raise ValueError(
             f"the method {method!r} does not apply to {model.model_type}; choose from {', '.join(methods)}"
         )
@@ -53,9 +53,9 @@ def existing_rule(model: Model) -> str | None:
 def check_trained_length(model: Model, trained_length: int | None) -> None:
     if trained_length is None:
         return
-    _checks.integer("--trained-length", trained_length, 2)
+    checks.integer("trained_length", trained_length, 2)
     if not model.text_parts or isinstance(model.text_parts[0].row, Table):
-        raise ValueError(f"the table of {model.model_type} gives its trained size; leave --trained-length out")
+        raise ValueError(f"the table of {model.model_type} gives its trained size; leave trained_length= out")
 
 
 def lengthen(model: Model, config: Config, method: str, length: int, trained_length: int | None = None) -> Change:
@@ -79,7 +79,7 @@ def lengthen(model: Model, config: Config, method: str, length: int, trained_len
     ):
         raise ValueError(
             f"this model's {existing_rule(model)} rule depends on max_position_embeddings, so raising that alone would "
-            "change it; choose another --method, with --replace-scaling"
+            "change it; choose another method, with replace_scaling=True"
         )
     return change
 
@@ -94,7 +94,7 @@ def enlarge(model: Model, config: Config, image_size: int) -> Change:
         if image_size % edge:
             below = max(image_size // edge, 1) * edge
             raise ValueError(
-                f"--image-size {image_size} is no whole number of {edge}-pixel patches; try {below} or {below + edge}"
+                f"image_size={image_size} is no whole number of {edge}-pixel patches; try {below} or {below + edge}"
             )
     shape = image_size // patch[0], image_size // patch[1]
     table = functional.resize_grid(
@@ -119,7 +119,10 @@ def _scale(model: Model, text: dict[str, Any], method: str, length: int, trained
     rows = [row for row in model.family.parts.values() if isinstance(row, Rope)]
     first, *others = (rope.read(model.config, row) for row in rows)
     if first.settings["rope_type"] == "proportional":
-        raise ValueError("no other rule leaves the same pairs still as proportional does; use --method extrapolate")
+        raise ValueError(
+            f"this model rotates only some pairs (rope_type 'proportional'), and {method} would rotate them all; "
+            "use method='extrapolate'"
+        )
     trained = trained or first.trained_length
     factor, width = length / trained, first.rotary.rotary_dim
     plain = {key: first.settings[key] for key in ("rope_theta", rope.FRACTION) if key in first.settings}

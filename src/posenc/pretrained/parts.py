@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from posenc import _checks
-from posenc.encodings import ALiBi, Encoding, Learned, LearnedGrid, Sinusoidal, T5Bias
+from posenc import ALiBi, Encoding, Learned, LearnedGrid, Sinusoidal, T5Bias, checks
 from posenc.pretrained import rope
 from posenc.pretrained.checkpoint import CONFIG, Checkpoint
 from posenc.pretrained.families import (
@@ -130,14 +129,16 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Model:
 def text_config(config: Config) -> tuple[str, Any]:
     """The type of the model that has the positions, and its own config."""
     if not isinstance(config, Mapping):
-        raise TypeError(f"config must be a dict, but got {_checks.describe(config)}; pass config.to_dict()")
-    if not isinstance(model_type := config.get("model_type"), str):
+        raise TypeError(f"config must be a dict, but got {checks.describe(config)}; pass config.to_dict()")
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
         raise ValueError("the config has no model_type, and the meaning of its other keys depends on that; add it")
     if model_type not in WRAPPERS:
-        return _checks.choice("model_type", model_type, sorted({*FAMILIES, *WRAPPERS})), config
-    if not isinstance(inner := config.get("text_config"), Mapping):
-        raise ValueError(f"a {model_type} config needs a text_config object, but has {_checks.describe(inner)}")
-    return _checks.choice("text model_type", inner.get("model_type", WRAPPERS[model_type]), sorted(FAMILIES)), inner
+        return checks.choice("model_type", model_type, sorted({*FAMILIES, *WRAPPERS})), config
+    inner = config.get("text_config")
+    if not isinstance(inner, Mapping):
+        raise ValueError(f"a {model_type} config needs a text_config object, but has {checks.describe(inner)}")
+    return checks.choice("text model_type", inner.get("model_type", WRAPPERS[model_type]), sorted(FAMILIES)), inner
 
 
 def with_weights(model: Model, checkpoint: Checkpoint) -> Model:
@@ -164,11 +165,12 @@ def pair(config: Config, key: str, default: int) -> tuple[int, int]:
     """A size in pixels, given as one number or as height and width."""
     value = config.get(key, default)
     height, width = value if isinstance(value, (list, tuple)) and len(value) == 2 else (value, value)
-    return _checks.integer(key, height, 1), _checks.integer(key, width, 1)
+    return checks.integer(key, height, 1), checks.integer(key, width, 1)
 
 
 def _part(config: Config, family: Family, row: Scheme, notes: list[str]) -> Part:
-    trained = Key(key, None).read(config) if (key := family.trained_key) and config.get(key) else None
+    key = family.trained_key
+    trained = Key(key, None).read(config) if key and config.get(key) else None
     match row:
         case Rope():
             found = rope.read(config, row)
@@ -201,7 +203,7 @@ def _part(config: Config, family: Family, row: Scheme, notes: list[str]) -> Part
 
 def _filled(part: Part, name: str, checkpoint: Checkpoint) -> Part:
     encoding: Any = part.encoding
-    stored = _checks.floats(name, checkpoint.tensor(name))
+    stored = checks.floats(name, checkpoint.tensor(name))
     shape = (part.length, encoding.dim) if isinstance(encoding, Sinusoidal) else tuple(encoding.weight.shape)
     if tuple(stored.shape) not in (shape, (1, *shape)):
         raise ValueError(
@@ -238,7 +240,7 @@ def _choose(model: Model, part: str | None, layer_type: str | None) -> Part:
         raise ValueError(
             f"{model.model_type} has several encodings; pass {' or '.join(f'{option}={n!r}' for n in names)}"
         )
-    return next(iter(model.parts.values())) if chosen is None else model.parts[_checks.choice(option, chosen, names)]
+    return next(iter(model.parts.values())) if chosen is None else model.parts[checks.choice(option, chosen, names)]
 
 
 def _lookup(config: Config, dotted: str, default: Any) -> Any:

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from posenc import _checks, functional
-from posenc.encodings import Rotary
+from posenc import Rotary, checks, functional
 from posenc.pretrained.families import FAMILIES, Rope
 from posenc.pretrained.parts import describe
 from posenc.scaling import Scaling
@@ -42,8 +41,8 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
         >>> torch.allclose(patch(model)(ids)[0], unpatch(model)(ids)[0], atol=1e-5)
         True
     """
-    length = None if length is None else _checks.integer("length", length, 1)
-    owners = [module for module in _modules(model) if _is_rotary(module)]
+    length = None if length is None else checks.integer("length", length, 1)
+    owners = [module for module in _submodules(model) if _is_rotary(module)]
     if not owners:
         kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
         known = ", ".join(sorted(name for name in FAMILIES if _rotates(name)))
@@ -60,8 +59,9 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
 
 def unpatch(model: Network) -> Network:
     """Give a model its own rotation back, and return it. One that is not patched stays as it is. See `patch`."""
-    for module in _modules(model):
-        if isinstance(angles := getattr(module, "rotary_emb", None), _Angles):
+    for module in _submodules(model):
+        angles = getattr(module, "rotary_emb", None)
+        if isinstance(angles, _Angles):
             module.rotary_emb = angles.original
         if original := getattr(type(module), "_unpatched", None):
             _become(module, original)
@@ -98,9 +98,9 @@ _ROTATIONS: dict[tuple[str, ...], Callable[..., Any]] = {
 }
 
 
-def _modules(model: nn.Module) -> list[Any]:
+def _submodules(model: nn.Module) -> list[Any]:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a loaded model, but got {_checks.describe(model)}; call from_pretrained first")
+        raise TypeError(f"model must be a loaded model, but got {checks.describe(model)}; call from_pretrained first")
     return list(model.modules())
 
 
@@ -109,7 +109,8 @@ def _rotates(model_type: str) -> bool:
 
 
 def _is_rotary(module: Any) -> bool:
-    return "rotary_emb" in module._modules and _rotates(getattr(getattr(module, "config", None), "model_type", ""))
+    model_type = getattr(getattr(module, "config", None), "model_type", "")
+    return isinstance(getattr(module, "rotary_emb", None), nn.Module) and _rotates(model_type)
 
 
 def _rotaries(owner: Any, scaling: Scaling | None) -> dict[str, Rotary]:

@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from posenc import _checks, scaling
-from posenc.encodings import Rotary
+from posenc import Rotary, checks, scaling
 from posenc.pretrained.families import Config, Rope
 
 ORIGINAL = "original_max_position_embeddings"
@@ -55,7 +54,7 @@ def read(config: Config, row: Rope) -> Reading:
     warnings: list[str] = []
     settings = _settings(config, row, warnings)
     kind = settings["rope_type"]
-    fraction = _checks.number(FRACTION, settings.get(FRACTION, 1.0), above=0)
+    fraction = checks.number(FRACTION, settings.get(FRACTION, 1.0), above=0)
     if fraction != 1 and row.fraction is None and kind != "proportional":
         if kind != "default":
             raise ValueError(f"this model type turns whole heads and cannot run with {FRACTION}={fraction}; remove it")
@@ -64,7 +63,7 @@ def read(config: Config, row: Rope) -> Reading:
     rule = rule_of(settings, limit, fraction)
     rotary = Rotary(
         head_dim,
-        base=_checks.number(row.base_key, settings["rope_theta"], above=0),
+        base=checks.number(row.base_key, settings["rope_theta"], above=0),
         layout=row.layout,
         rotary_dim=head_dim if kind == "proportional" else int(head_dim * fraction),
         scaling=rule,
@@ -100,13 +99,13 @@ def write(config: dict[str, Any], rows: list[Rope], entries: list[dict[str, Any]
 
 def _head_dim(config: Config, row: Rope) -> int:
     if (given := config.get("head_dim", row.head_dim)) is not None:
-        return _checks.width("head_dim", given)
+        return checks.width("head_dim", given)
     return row.width.read(config) // row.heads.read(config)
 
 
 def _mapping(name: str, value: Any) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
-        raise TypeError(f"{name} must be a JSON object or null, but got {_checks.describe(value)}")
+        raise TypeError(f"{name} must be a JSON object or null, but got {checks.describe(value)}")
     return dict(value or {})
 
 
@@ -131,8 +130,8 @@ def _settings(config: Config, row: Rope, warnings: list[str]) -> dict[str, Any]:
     if given.get("type", kind) != kind and not (row.longrope_only and given["type"] in ("su", "yarn")):
         warnings.append(f"transformers ignores type={given['type']!r} and uses {kind!r}; spell it rope_type")
     if row.longrope_only:
-        kind = _checks.choice("rope_type", "longrope" if kind in ("su", "yarn") else kind, ("default", "longrope"))
-    needed, optional = _RULES[_checks.choice("rope_type", kind, _RULES)]
+        kind = checks.choice("rope_type", "longrope" if kind in ("su", "yarn") else kind, ("default", "longrope"))
+    needed, optional = _RULES[checks.choice("rope_type", kind, _RULES)]
     if unknown := sorted(given.keys() - _KNOWN):
         takes = ", ".join(("rope_theta", FRACTION, *needed, *optional))
         raise ValueError(f"unknown scaling key {unknown[0]!r}; rope_type {kind!r} takes {takes}")
@@ -150,7 +149,7 @@ def _settings(config: Config, row: Rope, warnings: list[str]) -> dict[str, Any]:
         top = config.get(ORIGINAL, row.original_length) if row.layer_type is None else None
         if top is not None and given.get(ORIGINAL, top) != top:
             warnings.append(f"transformers ignores {ORIGINAL}={given[ORIGINAL]!r} and uses the top-level {top!r}")
-        given[ORIGINAL] = _checks.integer(ORIGINAL, top or given.get(ORIGINAL, row.length.read(config)), 1)
+        given[ORIGINAL] = checks.integer(ORIGINAL, top or given.get(ORIGINAL, row.length.read(config)), 1)
     if row.layer_type is not None and not given.pop("truncate", True):
         warnings.append(f"transformers ignores truncate=false for {row.layer_type}")
     if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")):

@@ -17,13 +17,6 @@ from posenc.pretrained.families import Config
 CHUNK = 512
 
 
-def check_device(name: str | torch.device) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).add(1).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0].partition('. ')[0]}") from None
-
-
 @contextmanager
 def transformers_doing(what: str) -> Iterator[Any]:
     """Yield transformers, silenced. Its failures come in many classes, and leave as one that says what was tried."""

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from posenc import _checks
-from posenc.encodings import Sinusoidal
-from posenc.encodings.sinusoidal import PRESETS
+from posenc import Sinusoidal, checks
 
 _ROUNDINGS = ("bfloat16", "float16", "float32", "float64")
 _NEAR = 0.25  # a trained table this close to a sinusoid began as one
@@ -58,7 +56,7 @@ def identify(table: Tensor) -> Identity:
         >>> identify(torch.randn(100, 64)).convention
         'learned'
     """
-    table = _checks.floats("table", table).detach().cpu().double()
+    table = checks.floats("table", table).detach().cpu().double()
     table = table.squeeze(0) if table.ndim == 3 else table
     if table.ndim != 2 or min(table.shape) < 4:
         raise ValueError(f"table must be (positions, dim), both at least 4, but has shape {tuple(table.shape)}")
@@ -99,12 +97,12 @@ def first_untrained(rows: Tensor) -> int | None:
 
 def _candidates(table: Tensor, padded: bool) -> Iterator[tuple[str, float, int]]:
     """The likeliest first, since some conventions agree at even widths."""
-    names = [name for name in PRESETS if name != "whisper" or not (padded or table.shape[1] % 2)]
+    names = [name for name in Sinusoidal.PRESETS if name != "whisper" or not (padded or table.shape[1] % 2)]
     for name in names:
         yield name, 10000.0, 0
     yield "fairseq", 10000.0, 2
     fitted = {name: _fitted_base(table[2:], Sinusoidal.preset(name, table.shape[1])) for name in names}
-    for digits in (1, 3, 12):  # a shifted ladder is also a plain one with an odd base, so the round number decides
+    for digits in (1, 3, 12):  # freq_shift=1 equals freq_shift=0 with another base, so the rounder base decides
         yield from ((name, float(f"{base:.{digits}g}"), 0) for name, base in fitted.items() if 1 < base < 1e12)
 
 

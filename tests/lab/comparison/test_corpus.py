@@ -44,7 +44,7 @@ def test_the_hash_is_of_the_text_with_one_final_line_end(tmp_path, tiny, monkeyp
 
 def test_a_short_text_is_told_how_much_is_needed(tmp_path, tiny):
     (path := tmp_path / "a.txt").write_bytes(b"x" * 648 + b"\n")
-    with pytest.raises(ValueError, match="has 649 bytes, but --length 8 needs at least 650"), open_corpus([path], tiny):
+    with pytest.raises(ValueError, match="has 649 bytes, but length=8 needs at least 650"), open_corpus([path], tiny):
         pass
 
 

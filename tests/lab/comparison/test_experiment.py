@@ -8,7 +8,7 @@ from torch import nn
 import posenc
 from posenc.lab import Transformer
 from posenc.lab.comparison import Comparison, Settings, compare
-from posenc.lab.comparison.contestants import enter, new_model, with_yarn
+from posenc.lab.comparison.schemes import new_model, prepare_schemes, with_yarn
 from posenc.lab.comparison.scoring import position_losses
 from posenc.lab.comparison.training import learning_rate
 
@@ -54,16 +54,18 @@ def test_the_model_learns_the_text(trial):
 
 
 def test_only_the_encoding_differs_between_schemes(trial):
-    runs = trial(schemes={"none": "none", "function": Idle, "instance": Idle()}, seeds=2).runs
-    assert [run.seed for run in runs] == [0, 0, 0, 1, 1, 1]
-    for seed in (runs[:3], runs[3:]):
+    runs = trial(
+        schemes={"none": "none", "function": Idle, "of the model": lambda model: Idle(), "instance": Idle()}, seeds=2
+    ).runs
+    assert [run.seed for run in runs] == [0, 0, 0, 0, 1, 1, 1, 1]
+    for seed in (runs[:4], runs[4:]):
         assert len({(run.losses, run.curve) for run in seed}) == 1
-    assert runs[0].losses != runs[3].losses
+    assert runs[0].losses != runs[4].losses
 
 
 def test_every_scheme_starts_from_the_same_shared_weights(tiny):
-    contestants = enter({name: name for name in posenc.SCHEMES} | {"own": lambda: Table(8)}, tiny)
-    shared, *others = (new_model(one.make, tiny, 3, num_layers=2).state_dict() for one in contestants)
+    specs = prepare_schemes({name: name for name in posenc.SCHEMES} | {"own": lambda: Table(8)}, tiny)
+    shared, *others = (new_model(one.make, tiny, 3, num_layers=2).state_dict() for one in specs)
     assert all(torch.equal(shared[key], other[key]) for other in others for key in shared)
 
 
@@ -95,7 +97,7 @@ def test_untrained_rows_are_never_scored(trial, make, reason):
 
 @pytest.mark.parametrize("length", [8, 9, 33, 64, 300])
 def test_t5_by_name_trains_every_bucket_that_it_reads(tiny, length):
-    (t5,) = enter(["t5"], dataclasses.replace(tiny, length=length, held_out=4096))
+    (t5,) = prepare_schemes(["t5"], dataclasses.replace(tiny, length=length, held_out=4096))
     assert t5.lengths == (length, 2 * length, 4 * length, 8 * length)
 
 
@@ -156,11 +158,11 @@ def test_progress_runs_to_the_end(trial):
         ({"schemes": {"none": "none", "own": posenc.Sinusoidal(4)}}, ValueError, "width 16"),
         ({"dim": 15}, ValueError, "multiple of num_heads"),
         ({"steps": 0}, ValueError, "steps must be at least 1"),
-        ({"length": 64}, ValueError, "raise --held-out"),
+        ({"length": 64}, ValueError, "held_out=256 must be at least 8 times length=64"),
         ({"learning_rate": math.nan}, ValueError, "must be finite"),
         ({"precision": "half"}, ValueError, "unknown precision"),
-        ({"device": "gpu"}, ValueError, "no device 'gpu' here; choose from auto"),
-        ({"device": "cuda:99"}, ValueError, "no device 'cuda:99'"),
+        ({"device": "gpu"}, ValueError, "cannot use device=gpu: Expected one of cpu, cuda"),
+        ({"device": "cuda:99"}, ValueError, "cannot use device=cuda:99"),
         ({"sources": "missing.txt"}, FileNotFoundError, "missing.txt"),
     ],
 )

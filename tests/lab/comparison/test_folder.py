@@ -76,7 +76,7 @@ def test_another_runs_folder_is_refused_and_untouched(trial, tmp_path, text, fin
         ({"sources": other}, "a different text"),
         ({"schemes": {"rotary": posenc.Rotary(8, base=100)}}, "rotary had other code, options"),
     ]:
-        with pytest.raises(FileExistsError, match=f"holds another run .{message}.*-o"):
+        with pytest.raises(FileExistsError, match=f"holds another run .{message}.*output="):
             trial(**change)
     assert contents(tmp_path / "out") == before
 
@@ -119,3 +119,27 @@ def test_the_output_must_be_a_folder_outside_the_text(trial, tmp_path):
         trial("text.txt/out")
     with pytest.raises(ValueError, match="would be read as text"):
         trial(sources=tmp_path)
+
+
+def test_a_second_run_into_a_folder_in_use_is_refused(trial, figures):
+    refusals = []
+
+    def start_another(task, done, total):
+        if (task, done) == ("all schemes", 2):
+            with pytest.raises(FileExistsError, match="in use by a run that is still going") as refusal:
+                trial()
+            refusals.append(refusal)
+
+    assert figures(trial(report=start_another)) == figures(trial("alone"))
+    assert len(refusals) == 1
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_keep_the_folder(trial, monkeypatch):
+    def exhaust(*arguments):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "byte_losses", exhaust)
+        with pytest.raises(MemoryError):
+            trial(batch_size=50)
+    assert trial().settings.batch_size == 5

@@ -33,8 +33,8 @@ def test_a_stored_file_still_opens_whole():
         (lambda text: text[:-50], "is damaged"),
         (lambda text: "[]", "lacks version"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2, but this reads 1; upgrade"),
-        (lambda text: text.replace('"seed": 1', '"seed": "one"'), "seed holds 'one'"),
-        (lambda text: text.replace('"sha256"', '"md5"'), "missing .*sha256"),
+        (lambda text: text.replace('"seed": 1', '"seed": "one"'), "seed: Input should be a valid integer"),
+        (lambda text: text.replace('"sha256"', '"md5"'), "sha256: Field required"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, damage, message):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posenc import _text
+from posenc import _files, _text
 from posenc.lab.comparison.records import Settings, Text
 
 TEXT_PER_HELD_OUT_BYTE = 10
@@ -29,8 +29,8 @@ class Corpus:
         least = TEXT_PER_HELD_OUT_BYTE * (longest + 1)
         if size < least:
             raise ValueError(
-                f"the text has {size:,} bytes, but --length {settings.length} needs at least {least:,}; "
-                "give more text or a shorter --length"
+                f"the text has {size:,} bytes, but length={settings.length} needs at least {least:,}; "
+                "give more text or a shorter length"
             )
         count = min(size // least, settings.held_out // longest)
         edges = np.arange(count + 1, dtype=np.int64) * size // count
@@ -59,11 +59,15 @@ def open_corpus(
 ) -> Iterator[Corpus]:
     """Copy the text, as UTF-8, to a nameless file in `scratch`, so that its size costs disk and not memory."""
     if encoding is not None and not sources:
-        raise ValueError(f"--encoding {encoding} describes your files, but none was named")
+        raise ValueError(f"encoding={encoding!r} describes your files, but none was named")
     digest = hashlib.sha256()
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        for chunk in _ending_once(_text.read_chunks(sources, encoding=encoding) if sources else [python_text()]):
-            digest.update(data := chunk.encode())
+    chunks = _text.read_chunks(sources, encoding=encoding) if sources else [python_text()]
+    with (
+        _files.naming_full_disk(f"a copy of the text in {scratch or tempfile.gettempdir()}"),
+        tempfile.TemporaryFile(dir=scratch) as file,
+    ):
+        for data in map(str.encode, _ending_once(chunks)):
+            digest.update(data)
             file.write(data)
         yield Corpus(file, sources, digest.hexdigest(), settings)
 

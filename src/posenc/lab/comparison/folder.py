@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,17 @@ from posenc import _files
 from posenc.lab.comparison.records import Comparison
 
 Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]
-_ELSEWHERE = "choose another folder with -o"
+_ELSEWHERE = "choose another folder for output="
 
 
-class Folder:
-    """Each file is replaced whole, and the order of the writes lets a kill fall between any two of them."""
+class Folder(ExitStack):
+    """Each file is replaced whole, and the order of the writes lets a kill fall between any two of them.
+
+    From `claim` until the end of the `with` block, no other process can claim it.
+    """
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self.path = path
         self.results, self.page = path / "results.json", path / "report.html"
         # The finished runs, in the format of the results; and the run in training.
@@ -42,20 +47,28 @@ class Folder:
 
     def claim(self, plan: Comparison) -> Comparison:
         """What the folder already holds of this comparison, which may be nothing or all of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.enter_context(_files.locked(self.path / ".posenc.lock"))
+        except TimeoutError:
+            raise FileExistsError(f"{self.path} is in use by a run that is still going; {_ELSEWHERE}") from None
         for path in (self.results, self.progress):
             if os.path.lexists(path):
                 try:
                     found = Comparison.load(path)
                 except ValueError as error:
                     raise FileExistsError(f"{error}; {_ELSEWHERE}") from None
+                if (
+                    path == self.progress and not found.runs and not self.checkpoint.exists()
+                ):  # it stopped with nothing to lose
+                    break
                 if differences := _differences(found, plan):
                     raise FileExistsError(f"{self.path} holds another run ({'; '.join(differences)}); {_ELSEWHERE}")
                 return found
         for path in (self.page, self.checkpoint):
             if os.path.lexists(path):
                 raise FileExistsError(f"{path} already exists and is not from this run; {_ELSEWHERE}")
-        self.path.mkdir(parents=True, exist_ok=True)
-        _write(self.progress, plan.to_json())
+        self.record(plan)
         return plan
 
     def record(self, comparison: Comparison) -> None:

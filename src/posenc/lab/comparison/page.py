@@ -2,72 +2,71 @@
 
 import dataclasses
 from collections.abc import Sequence
-from importlib.resources import files
+from itertools import cycle
+from typing import Any
 
-import jinja2
 import numpy as np
+import torch
 
 import posenc
-from posenc.lab.comparison import charts
-from posenc.lab.comparison.charts import Chart, Point
-from posenc.lab.comparison.contestants import YARN
-from posenc.lab.comparison.records import MULTIPLES, Comparison
+from posenc.lab.comparison.records import MULTIPLES, Comparison, Run
+from posenc.lab.comparison.schemes import YARN
+from posenc.plot import html
+from posenc.plot.charts import COLORS, Heatmap, Line, LineChart
 
 BINS_PER_LENGTH = 8
+_COLORS = [COLORS[index] for index in (7, 5, 0, 6, 1, 2, 3, 4)]  # so that "none" is grey
 
 
 def render(comparison: Comparison) -> str:
-    template = files("posenc.lab.comparison").joinpath("report.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    styles = {scheme.name: f"color{index % 8}" for index, scheme in enumerate(comparison.schemes)}
-    return environment.from_string(template).render(
+    length, steps = comparison.settings.length, comparison.settings.steps
+    colors = dict(zip((scheme.name for scheme in comparison.schemes), cycle(_COLORS)))
+    by_length, by_position, curves = [], [], []
+    for score in comparison.scores:
+        runs = [run for run in comparison.runs if run.scheme == score.scheme]
+        line = Line(score.scheme, (), (), colors[score.scheme.removesuffix(YARN)], score.scheme.endswith(YARN))
+        means = np.array([mean for mean in score.means if mean is not None])
+        spreads = np.array([spread or 0 for spread in score.spreads[: len(means)]])
+        band = means - spreads, means + spreads
+        by_length.append(dataclasses.replace(line, x=range(len(means)), y=means, marks=True, band=band))
+        by_position.append(_binned_losses(line, runs, length))
+        curve = _mean([run.curve for run in runs]).reshape(-1, 2)
+        curve = curve[curve[:, 0] > steps / 20]
+        curves.append(dataclasses.replace(line, x=curve[:, 0], y=curve[:, 1]))
+
+    def chart(x_label: str, y_label: str, lines: list[Line], ticks: dict[float, str]) -> str:
+        return html.render(LineChart("", x_label, y_label, [line for line in lines if len(line.x)], x_ticks=ticks))
+
+    multiples = [index * length for index in range(MULTIPLES[-1] + 1)]
+    return html.TEMPLATES.get_template("lab/comparison/report.html").render(
         comparison=comparison,
         settings=dataclasses.asdict(comparison.settings),
-        area={"left": charts.LEFT, "right": charts.RIGHT, "top": charts.TOP, "bottom": charts.BOTTOM},
-        styles=styles | {name + YARN: f"{style} dashed" for name, style in styles.items()},
-        by_length=_by_length(comparison),
-        by_position=_by_position(comparison),
-        curves=_curves(comparison),
+        colors=colors,
+        by_length=chart("sequence length", "held-out loss", by_length, dict(enumerate(comparison.headers()[1:-1]))),
+        by_position=chart("position", "held-out loss", by_position, {n: f"{n:,}" for n in multiples}),
+        curves=chart("step", "training loss", curves, {n: f"{n:,.0f}" for n in html.round_ticks(0, max(steps, 7))}),
         tables=_tables(comparison),
     )
 
 
-def _by_length(comparison: Comparison) -> Chart:
-    lines: dict[str, list[Point]] = {
-        score.scheme: [(x, mean, score.spreads[x] or 0) for x, mean in enumerate(score.means) if mean is not None]
-        for score in comparison.scores
-    }
-    return charts.line_chart(lines, dict(enumerate(comparison.headers()[1:-1])))
+def _binned_losses(line: Line, runs: list[Run], length: int) -> Line:
+    """No bin crosses a multiple of the training length, which is where losses jump."""
+    losses = _mean([run.by_position for run in runs])
+    blocks = np.arange(len(losses)).reshape(-1, length)
+    bins = [positions for block in blocks for positions in np.array_split(block, BINS_PER_LENGTH)]
+    return dataclasses.replace(line, x=[at.mean() for at in bins], y=[losses[at].mean() for at in bins])
 
 
-def _by_position(comparison: Comparison) -> Chart:
-    length, lines = comparison.settings.length, {}
-    for score in comparison.scores:
-        losses = _mean([run.by_position for run in comparison.runs if run.scheme == score.scheme])
-        # No bin crosses a multiple of the training length, which is where losses jump.
-        bins = np.array_split(np.arange(len(losses)).reshape(-1, length), BINS_PER_LENGTH, axis=1)
-        lines[score.scheme] = sorted((float(at.mean()), float(losses[at].mean()), 0.0) for part in bins for at in part)
-    return charts.line_chart(lines, {index * length: f"{index * length:,}" for index in range(MULTIPLES[-1] + 1)})
-
-
-def _curves(comparison: Comparison) -> Chart:
-    steps, lines = comparison.settings.steps, {}
-    for score in comparison.scores:
-        curve = _mean([run.curve for run in comparison.runs if run.scheme == score.scheme])
-        lines[score.scheme] = [(float(step), float(loss), 0.0) for step, loss in curve if step > steps / 20]
-    return charts.line_chart(lines, {step: f"{step:,.0f}" for step in charts.round_ticks(0, max(steps, 7))})
-
-
-def _tables(comparison: Comparison) -> list[tuple[str, tuple[int, ...], str, float]]:
-    """The name, shape, picture and colour limit of each learned table, and then of the sinusoid."""
-    tables = [(run.scheme, np.array(run.table)) for run in comparison.runs if run.table]
+def _tables(comparison: Comparison) -> list[str]:
+    """Each learned table, and then the sinusoid."""
+    tables = [(run.scheme, torch.tensor(run.table, device="cpu")) for run in comparison.runs if run.table]
     if tables:
         rows, columns = tables[0][1].shape
-        sinusoid = posenc.Sinusoidal(comparison.settings.dim).table(rows, device="cpu")[:, :columns]
-        tables.append(("the sinusoid", np.array(sinusoid.tolist())))
-    return [(name, table.shape, *charts.heatmap(table)) for name, table in tables]
+        sinusoid = posenc.Sinusoidal(comparison.settings.dim).table(rows, dtype=torch.float32, device="cpu")
+        tables.append(("the sinusoid", sinusoid[:, :columns]))
+    return [html.render(Heatmap(f"The table of {name}", "channel", "position", table)) for name, table in tables]
 
 
-def _mean(seeds: Sequence[Sequence[object]]) -> np.ndarray:
+def _mean(seeds: Sequence[Sequence[object]]) -> Any:
     """Over seeds, as far as all of them got."""
-    return np.array([values[: min(map(len, seeds))] for values in seeds], dtype=np.float64).mean(0)  # type: ignore[no-any-return]
+    return np.array([values[: min(map(len, seeds))] for values in seeds], dtype=np.float64).mean(0)

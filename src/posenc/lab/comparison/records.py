@@ -4,10 +4,11 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Literal
 
-from posenc import _checks
+from pydantic import TypeAdapter, ValidationError
+
+from posenc import checks
 
 #: Raise it when a field changes its meaning or goes, and keep the older files loading. A new field needs a default.
 VERSION = 1
@@ -48,22 +49,20 @@ class Settings:
 
     def __post_init__(self) -> None:
         checked = {
-            "steps": _checks.integer("steps", self.steps, 1, 10**7),
-            "length": _checks.integer("length", self.length, 8, 2**16),
-            "learning_rate": _checks.number("learning_rate", self.learning_rate, above=0),
-            "held_out": _checks.integer("held_out", self.held_out, 1, 2**24),
-            "precision": _checks.choice("precision", self.precision, Precision),
+            "steps": checks.integer("steps", self.steps, 1, 10**7),
+            "length": checks.integer("length", self.length, 8, 2**16),
+            "learning_rate": checks.number("learning_rate", self.learning_rate, above=0),
+            "held_out": checks.integer("held_out", self.held_out, 1, 2**24),
+            "precision": checks.choice("precision", self.precision, Precision),
             "device": str(self.device),
         }
         for name in ("batch_size", "dim", "num_heads", "num_layers", "seeds"):
-            checked[name] = _checks.width(name, getattr(self, name))
+            checked[name] = checks.width(name, getattr(self, name))
         vars(self).update(checked)  # as Python's own numbers, which JSON can hold
         if self.dim % self.num_heads:
             raise ValueError(f"dim={self.dim} must be a multiple of num_heads={self.num_heads}")
         if self.held_out < self.lengths[-1]:
-            raise ValueError(
-                f"held_out={self.held_out} must be at least 8 times length={self.length}; raise --held-out"
-            )
+            raise ValueError(f"held_out={self.held_out} must be at least 8 times length={self.length}; raise it")
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -109,7 +108,7 @@ class Run:
     losses: tuple[float | None, ...]
     unable: str | None
     by_position: tuple[float, ...]
-    curve: tuple[tuple[float, ...], ...] = ()
+    curve: tuple[tuple[int, float], ...] = ()
     bytes_per_second: float | None = None
     table: tuple[tuple[float, ...], ...] = ()
 
@@ -171,22 +170,10 @@ class Comparison:
             if not isinstance(fields, dict) or not {"version", "settings", "text", "schemes"} <= fields.keys():
                 raise ValueError("it lacks version, settings, text or schemes")
             if fields["version"] == VERSION:
-                return _parse(cls, fields, "the file")  # type: ignore[no-any-return]
+                return TypeAdapter(cls).validate_python(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise ValueError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']})") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or is not from posenc compare ({error})") from None
         raise ValueError(f"{path} has format version {fields['version']!r}, but this reads {VERSION}; upgrade posenc")
-
-
-def _parse(kind: Any, value: Any, name: str) -> Any:
-    """A value from JSON as the type that a record's field declares."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return None if value is None else _parse(arguments[0], value, name)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_parse(arguments[0], item, name) for item in value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = get_type_hints(kind)
-        return kind(**{key: _parse(hint, value[key], key) for key, hint in hints.items() if key in value})
-    if origin is Literal or type(value) is (origin or kind) or (kind is float and type(value) is int):
-        return value
-    raise TypeError(f"{name} holds {_checks.describe(value)}")

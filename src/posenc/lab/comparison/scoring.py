@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import posenc
-from posenc.lab.comparison.contestants import YARN, Contestant, with_yarn
 from posenc.lab.comparison.records import Run, Settings
+from posenc.lab.comparison.schemes import YARN, SchemeSpec, with_yarn
 from posenc.lab.comparison.training import History, byte_losses
 from posenc.lab.transformer import Transformer
 
@@ -20,18 +20,18 @@ BYTES_AT_ONCE = 4096
 
 
 def score(
-    model: Transformer, contestant: Contestant, seed: int, history: History, held_out: Tensor, settings: Settings
+    model: Transformer, spec: SchemeSpec, seed: int, history: History, held_out: Tensor, settings: Settings
 ) -> list[Run]:
     """The run of a scheme; and for plain rotary, a second one with YaRN applied to the same trained weights."""
-    name, trained = contestant.scheme.name, model.encoding
+    name, trained = spec.scheme.name, model.encoding
 
     def run(label: str, encoding_for: Callable[[int], posenc.Encoding | None]) -> Run:
         losses: list[float | None] = [None] * len(settings.lengths)
         if history.diverged:
-            why = f"training diverged at step {len(history.losses)}; try a lower --learning-rate"
+            why = f"training diverged at step {len(history.losses)}; try a lower learning rate"
             return Run(label, seed, tuple(losses), why, ())
-        unable, by_position = contestant.unable, torch.empty(0)
-        for index, length in enumerate(contestant.lengths):
+        unable, by_position = spec.unable, torch.empty(0)
+        for index, length in enumerate(spec.lengths):
             model.encoding = (encoding_for(length) or trained).to(held_out.device)
             found = position_losses(model, held_out, length, settings)
             if not found.isfinite().all():
@@ -63,7 +63,7 @@ def position_losses(model: Transformer, held_out: Tensor, length: int, settings:
     return torch.stack(sums).sum(0) / len(rows)
 
 
-def _curve(losses: list[float]) -> tuple[tuple[float, ...], ...]:
+def _curve(losses: list[float]) -> tuple[tuple[int, float], ...]:
     finite = list(filter(math.isfinite, losses))
     stride = math.ceil(len(losses) / CURVE_POINTS)
     parts = ((first, finite[first : first + stride]) for first in range(0, len(finite), stride))

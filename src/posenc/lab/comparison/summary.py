@@ -5,8 +5,8 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from posenc.lab.comparison.contestants import YARN
 from posenc.lab.comparison.records import MULTIPLES, Comparison, Run, Score
+from posenc.lab.comparison.schemes import YARN
 
 #: A rise in nats per byte up to this counts as holding.
 HOLDS = 0.05
@@ -37,21 +37,21 @@ def _over_seeds(runs: Sequence[Run]) -> Score:
 
 def _leaders(scores: Sequence[Score], index: int) -> list[str]:
     """The lowest scheme and those that it leads by no more than their two spreads; none without spreads or rivals."""
-    field = sorted(
-        (mean, spread, score.scheme)
-        for score in scores
-        if (mean := score.means[index]) is not None
-        and (spread := score.spreads[index]) is not None
-        and not (index == 0 and score.scheme.endswith(YARN))  # there it is plain rotary again
-    )
+    field = []
+    for score in scores:
+        mean, spread = score.means[index], score.spreads[index]
+        is_plain_rotary = index == 0 and score.scheme.endswith(YARN)
+        if mean is not None and spread is not None and not is_plain_rotary:
+            field.append((mean, spread, score.scheme))
     if len(field) < 2:
         return []
-    return [name for mean, spread, name in field if mean - field[0][0] <= spread + field[0][1]]
+    best_mean, best_spread, _ = min(field)
+    return [name for mean, spread, name in sorted(field) if mean - best_mean <= spread + best_spread]
 
 
 def _ranking(comparison: Comparison, leaders: Sequence[list[str]]) -> Iterator[str]:
     if comparison.settings.seeds == 1:
-        yield "One seed shows no spread, so no winner is named; --seeds 3 would show which differences are noise."
+        yield "One seed shows no spread, so no winner is named; three seeds would show which differences are noise."
     for multiple, names in zip(MULTIPLES, leaders, strict=True):
         if len(names) == 1:
             yield f"At {multiple}×, {_listed(names)} has the lowest loss, by more than the spread between seeds."
@@ -60,14 +60,12 @@ def _ranking(comparison: Comparison, leaders: Sequence[list[str]]) -> Iterator[s
 
 
 def _reach(scores: Sequence[Score]) -> Iterator[str]:
-    rises = {
-        score.scheme: round(last - first, 2)
-        for score in scores
-        if (first := score.means[0]) is not None and (last := score.means[-1]) is not None
-    }
+    ends = [(score.scheme, score.means[0], score.means[-1]) for score in scores]
+    rises = {name: round(last - first, 2) for name, first, last in ends if first is not None and last is not None}
     if steady := [name for name, rise in rises.items() if rise <= HOLDS]:
         yield f"From 1× to {MULTIPLES[-1]}×, the loss holds (rises by {HOLDS} at most) with {_listed(steady)}."
-    if worse := [f"{name} (+{rises[name]:.2f})" for name in sorted(rises, key=rises.__getitem__) if name not in steady]:
+    worse = [f"{name} (+{rises[name]:.2f})" for name in sorted(rises, key=rises.__getitem__) if name not in steady]
+    if worse:
         yield f"From 1× to {MULTIPLES[-1]}×, the loss rises with {_listed(worse)}."
     for score in scores:
         if None in score.means:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from posenc.lab.comparison.corpus import Corpus
 from posenc.lab.comparison.folder import Checkpoint, Folder
+from posenc.lab.comparison.process_group import ProcessGroup
 from posenc.lab.comparison.records import Settings
-from posenc.lab.comparison.team import Team
 
 CHECKPOINT_SECONDS = 5.0
 WARMUP_SHARE = 0.05
@@ -53,42 +53,42 @@ class Trainer:
     """A step's batch, rate and random numbers follow from its number, so a checkpoint needs to hold none of them."""
 
     def __init__(
-        self, model: nn.Module, scheme: str, seed: int, corpus: Corpus, settings: Settings, team: Team
+        self, model: nn.Module, scheme: str, seed: int, corpus: Corpus, settings: Settings, group: ProcessGroup
     ) -> None:
-        self.model, self.scheme, self.seed = model.to(team.device).train(), scheme, seed
-        self.corpus, self.settings, self.team = corpus, settings, team
+        self.model, self.scheme, self.seed = model.to(group.device).train(), scheme, seed
+        self.corpus, self.settings, self.group = corpus, settings, group
         self.optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        self.scaler = torch.GradScaler(team.device.type, enabled=settings.precision == "float16")
+        self.scaler = torch.GradScaler(group.device.type, enabled=settings.precision == "float16")
         self.history = History([], [])
 
     def train(self, folder: Folder, on_step: Callable[[int], None]) -> History:
-        if checkpoint := self.team.lead(partial(folder.load_checkpoint, self.scheme, self.seed)):
+        if checkpoint := self.group.on_rank_zero(partial(folder.load_checkpoint, self.scheme, self.seed)):
             self._restore(checkpoint)
-        model, history, saved = self.team.wrap(self.model), self.history, time.perf_counter()
+        model, history, saved = self.group.wrap(self.model), self.history, time.perf_counter()
         while len(history.losses) < self.settings.steps and not history.diverged:
             began = time.perf_counter()
             history.losses.append(self._step(model, len(history.losses)))
             history.seconds.append(time.perf_counter() - began)
-            if self.team.rank == 0 and time.perf_counter() - saved >= CHECKPOINT_SECONDS:
+            if self.group.rank == 0 and time.perf_counter() - saved >= CHECKPOINT_SECONDS:
                 folder.save_checkpoint(*self._checkpoint())
                 saved = time.perf_counter()
             on_step(len(history.losses))
         return history
 
     def _step(self, model: nn.Module, step: int) -> float:
-        settings, team = self.settings, self.team
-        torch.manual_seed(hash((self.seed, step, team.rank)))  # for an encoding with dropout
-        rows = self.corpus.batch(self.seed, step)[team.rank :: team.size].to(team.device)
+        settings, group = self.settings, self.group
+        torch.manual_seed(hash((self.seed, step, group.rank)))  # for an encoding with dropout
+        rows = self.corpus.batch(self.seed, step)[group.rank :: group.size].to(group.device)
         # The ranks' gradients are averaged, and their shares of the batch may differ by a row.
-        loss = byte_losses(model, rows, settings).mean() * (len(rows) * team.size / settings.batch_size)
+        loss = byte_losses(model, rows, settings).mean() * (len(rows) * group.size / settings.batch_size)
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, settings)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, foreach=team.device.type != "mps")
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, foreach=group.device.type != "mps")
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return team.mean(loss.detach())
+        return group.mean(loss.detach())
 
     def _checkpoint(self) -> Checkpoint:
         tensors = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}

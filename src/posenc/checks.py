@@ -21,8 +21,8 @@ Choice = TypeVar("Choice", bound=str)
 
 def integer(name: str, value: Any, low: int = -MAX_POSITION, high: int = MAX_POSITION) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if torch._C._is_tracing() and isinstance(value, Tensor):  # how torch.jit.trace passes a size
-            return value  # type: ignore[return-value]
+        if torch.jit.is_tracing() and isinstance(value, Tensor):  # type: ignore[attr-defined, no-untyped-call]
+            return value  # type: ignore[return-value]  # this is how torch.jit.trace passes a size
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, but got {describe(value)}")
         value = operator.index(value)
@@ -40,7 +40,8 @@ def width(name: str, value: Any) -> int:
 def number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, but got {describe(value)}")
-    if not -math.inf < (real := float(value)) < math.inf:
+    real = float(value)
+    if not -math.inf < real < math.inf:
         raise ValueError(f"{name} must be finite, but got {value}")
     if real <= above or real < least:
         limit = f"above {above:g}" if real <= above else f"at least {least:g}"
@@ -50,7 +51,8 @@ def number(name: str, value: Any, *, above: float = -math.inf, least: float = -m
 
 def sequence(name: str, values: Any) -> tuple[Any, ...]:
     """From a list, a tuple, an array or a tensor."""
-    if not isinstance(values := values.tolist() if hasattr(values, "tolist") else values, Iterable):
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list of numbers, but got {describe(values)}")
     return tuple(values)
 
@@ -86,11 +88,13 @@ def float_dtype(dtype: torch.dtype | None) -> torch.dtype:
 def tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, but got {describe(value)}; use torch.as_tensor({name})")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pad it, or pass its values with positions.from_lengths(lengths)")
     return value
 
 
 def floats(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor) and value.dtype in FLOATS:
+    if isinstance(value, Tensor) and value.dtype in FLOATS and not value.is_nested:
         return value
     dtype = tensor(name, value).dtype
     hint = "; if these are token ids, pass them through an nn.Embedding first" if dtype in INTEGERS else ""
@@ -103,6 +107,41 @@ def integers(name: str, value: Any) -> Tensor:
             f"{name} must be integers here, but has dtype {value.dtype}; use {name}.long() if they are whole"
         )
     return value.long()  # type: ignore[no-any-return]
+
+
+def positions(value: Any) -> Tensor:
+    """As int64, float32 or float64."""
+    dtype = tensor("positions", value).dtype
+    if dtype == torch.int64 or dtype == torch.float32 or dtype == torch.float64:
+        return value  # type: ignore[no-any-return]
+    if dtype not in INTEGERS:
+        why = " (16-bit floats merge neighbouring positions)" if dtype in FLOATS else ""
+        raise TypeError(f"positions has dtype {dtype}{why}; make them as integers, float32 or float64")
+    return value.long()  # type: ignore[no-any-return]
+
+
+def input_width(x: Tensor, dim: int, name: str = "x", option: str = "dim") -> None:
+    if (found := x.shape[-1]) != dim:
+        raise ValueError(
+            f"{name} has width {found} but this encoding was built with {option}={dim}; "
+            f"pass {option}={found} or project {name} first"
+        )
+
+
+def returned(method: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """What a subclass's method gave, which broadcasting would otherwise stretch in silence."""
+    if tensor(f"the result of {method}", value).shape != shape:
+        raise ValueError(f"{method} returned shape {tuple(value.shape)}, but must return {shape}")
+    return value
+
+
+def device(name: str | torch.device) -> torch.device:
+    """A device that can compute and hand back a number."""
+    try:
+        torch.zeros(1, device=name).add(1).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use device={name}: {str(error).splitlines()[0].partition('. ')[0]}") from None
+    return torch.device(name)
 
 
 def elements(what: str, *shape: int) -> None:

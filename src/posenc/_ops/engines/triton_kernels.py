@@ -13,7 +13,7 @@ import inspect
 import triton
 import triton.language as tl
 
-from posenc import _checks
+from posenc import checks
 from posenc._ops import angles
 
 VERSION = triton.__version__
@@ -21,7 +21,7 @@ if [int(part) for part in VERSION.split(".")[:2]] < [3, 6]:
     raise ImportError(f"Triton {VERSION} is older than 3.6, which comes with torch 2.10")
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-MAX_POSITION = tl.constexpr(float(_checks.MAX_POSITION))
+MAX_POSITION = tl.constexpr(float(checks.MAX_POSITION))
 RADIANS_PER_PHASE = tl.constexpr(angles.RADIANS_PER_PHASE)
 
 

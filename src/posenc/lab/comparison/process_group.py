@@ -10,16 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from posenc import checks
+
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     rank: int = 0
     size: int = 1
 
-    def lead(self, action: Callable[[], Result]) -> Result:
+    def on_rank_zero(self, action: Callable[[], Result]) -> Result:
         """Act on rank 0 alone, and give every rank the result or the error. Only rank 0 needs to see the folder."""
         if self.size == 1:
             return action()
@@ -39,7 +41,8 @@ class Team:
 
     def mean(self, value: Tensor) -> float:
         if self.size > 1:
-            dist.all_reduce(value := value.clone())
+            value = value.clone()
+            dist.all_reduce(value)
         return value.item() / self.size
 
 
@@ -48,7 +51,7 @@ def own_rank() -> int:
     return int(os.environ["RANK"]) if _launched() else 0
 
 
-def join(device_name: str) -> Team:
+def join_processes(device_name: str) -> ProcessGroup:
     """Choose this process's device, and use the process group that exists or that torchrun has prepared."""
     device = _device(device_name)
     if device.type == "cuda" and _launched():
@@ -57,8 +60,8 @@ def join(device_name: str) -> Team:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)  # not sooner, since a script may compare again
     if dist.is_available() and dist.is_initialized():
-        return Team(device, dist.get_rank(), dist.get_world_size())
-    return Team(device)
+        return ProcessGroup(device, dist.get_rank(), dist.get_world_size())
+    return ProcessGroup(device)
 
 
 def _leave() -> None:
@@ -71,15 +74,16 @@ def _launched() -> bool:
 
 
 def _device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available() and not _launched())}
-    counts["cpu"] = 1
-    present = [kind for kind, count in counts.items() if count]
-    kind, _, number = (present[0] if name == "auto" else name).partition(":")
-    if kind == "cuda" and _launched():
-        if number:
-            raise ValueError(f"under torchrun each process takes its own GPU; pass --device cuda, not {name}")
-        name = f"cuda:{(number := os.environ.get('LOCAL_RANK', '0'))}"
-    if kind not in counts or (number and not number.isdecimal()) or int(number or 0) >= counts[kind]:
-        usable = ", ".join(f"cuda:0 to cuda:{counts[k] - 1}" if counts[k] > 1 else k for k in present)
-        raise ValueError(f"there is no device {name!r} here; choose from auto, {usable}")
-    return torch.device(kind, int(number)) if number else torch.device(kind)
+    if name == "auto":
+        name = (
+            "cuda"
+            if torch.cuda.is_available()
+            else "mps"
+            if torch.backends.mps.is_available() and not _launched()
+            else "cpu"
+        )
+    if name.startswith("cuda") and _launched():
+        if name != "cuda":
+            raise ValueError(f"under torchrun each process takes its own GPU; pass device='cuda', not {name}")
+        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    return checks.device(name)

@@ -1,24 +1,26 @@
 """The schemes under comparison: how each is built, and what can be learnt about it before any training."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import posenc
-from posenc import _checks
+from posenc import checks
 from posenc.lab.comparison.records import VOCABULARY, Scheme, Settings
 from posenc.lab.transformer import Transformer
 
-Recipe = str | posenc.Encoding | Callable[[], posenc.Encoding]
+Recipe = str | posenc.Encoding | Callable[..., posenc.Encoding]
 YARN = "+yarn"
 
 
 @dataclass(frozen=True)
-class Contestant:
+class SchemeSpec:
     scheme: Scheme
     make: Callable[[], posenc.Encoding]
     #: The lengths that it can be scored at, and why it cannot at the others.
@@ -26,15 +28,15 @@ class Contestant:
     unable: str | None
 
 
-def enter(schemes: Sequence[str] | Mapping[str, Recipe], settings: Settings) -> list[Contestant]:
+def prepare_schemes(schemes: Sequence[str] | Mapping[str, Recipe], settings: Settings) -> list[SchemeSpec]:
     """Try each scheme in a model on the CPU, so that one that cannot train fails now and not after the others."""
     if isinstance(schemes, str) or not isinstance(schemes, (Sequence, Mapping)):
-        raise TypeError(f"schemes must be a list of names or a dict, but got {_checks.describe(schemes)}")
+        raise TypeError(f"schemes must be a list of names or a dict, but got {checks.describe(schemes)}")
     if not schemes:
         raise ValueError(f"there is no scheme to compare; choose from {', '.join(posenc.SCHEMES)}")
     for name in schemes:
         if not isinstance(name, str):
-            raise TypeError(f'give each encoding a name, as in schemes={{"mine": ...}}; got {_checks.describe(name)}')
+            raise TypeError(f'give each encoding a name, as in schemes={{"mine": ...}}; got {checks.describe(name)}')
         if name.endswith(YARN):
             raise ValueError(f"{name} cannot be named: it is scored whenever {name.removesuffix(YARN)} is")
     recipes = schemes if isinstance(schemes, Mapping) else {name: name for name in schemes}
@@ -64,21 +66,25 @@ def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Ro
 
 
 def _make(recipe: Recipe, settings: Settings) -> posenc.Encoding:
+    model = posenc.ModelSpec(settings.dim, settings.num_heads, max_length=settings.length, causal=True)
     if isinstance(recipe, str):
         # T5 trains well past its max_distance of 128. A shorter sequence would leave the far buckets untrained.
         reach = min(128, settings.length // 2)
-        options = {"max_distance": reach, "num_buckets": min(32, reach)} if recipe == "t5" else {}
-        sizes = {"dim": settings.dim, "num_heads": settings.num_heads, "max_length": settings.length}
-        return posenc.build(recipe, causal=True, **sizes, **options)
-    made = recipe() if callable(recipe) and not isinstance(recipe, nn.Module) else recipe
+        options: dict[str, Any] = {"max_distance": reach, "num_buckets": min(32, reach)} if recipe == "t5" else {}
+        return posenc.build(recipe, **vars(model), **options)
+    made: object = recipe
+    if callable(recipe) and not isinstance(recipe, nn.Module):
+        parameters = inspect.signature(recipe).parameters.values()
+        takes_model = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        made = recipe(model) if takes_model else recipe()
     if not isinstance(made, posenc.Encoding):
         raise TypeError(
-            f"a scheme is a name, a posenc.Encoding or a function that returns one, but got {_checks.describe(made)}"
+            f"a scheme is a name, a posenc.Encoding or a function that returns one, but got {checks.describe(made)}"
         )
     return copy.deepcopy(made).cpu()
 
 
-def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings) -> Contestant:
+def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings) -> SchemeSpec:
     model = new_model(make, settings, 0, num_layers=1).eval()
     tokens = torch.arange(settings.lengths[-1])[None] * 7 % VOCABULARY
     logits = model(tokens[:, : settings.length])
@@ -87,7 +93,8 @@ def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings)
     fingerprint = tuple(round(value, 6) for value in logits[0, -4:, :4].flatten().tolist())
     scheme = Scheme(name, repr(model.encoding), sum(p.numel() for p in model.encoding.parameters()), fingerprint)
 
-    trained, lengths, unable = _entries_read(model.encoding, logits), [settings.length], None
+    trained = _entries_read(model.encoding, logits)
+    lengths, unable = [settings.length], None
     for length in settings.lengths[1:]:
         try:
             read = _entries_read(model.encoding, model(tokens[:, :length]))
@@ -101,7 +108,7 @@ def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings)
             unable = f"at length {length} it would read entries of its table that training never reaches"
             break
         lengths.append(length)
-    return Contestant(scheme, make, tuple(lengths), unable)
+    return SchemeSpec(scheme, make, tuple(lengths), unable)
 
 
 def _entries_read(encoding: posenc.Encoding, logits: Tensor) -> list[Tensor]:

@@ -1,11 +1,15 @@
-"""Whether a call runs on real values, or is being recorded or transformed by torch."""
+"""Every private name of torch that posenc uses. tests/_ops/test_torch_compat.py fails if torch changes one."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn.attention import SDPBackend
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell the two apart
 
@@ -34,7 +38,7 @@ def capturing(x: Tensor) -> bool:
     return tracer(x) is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def holds(condition: Tensor, message: str) -> bool:
+def all_true(condition: Tensor, message: str) -> bool:
     """Check values without stalling a GPU or breaking a graph.
 
     On the CPU the answer comes back, so that the caller can raise an error with the numbers in it. Elsewhere a failure
@@ -46,3 +50,38 @@ def holds(condition: Tensor, message: str) -> bool:
         return bool(condition.all())
     torch._assert_async(condition.all(), message)
     return True
+
+
+def sdpa_is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> bool:
+    """Whether SDPA would take its flash kernel. On the CPU nothing public tells."""
+    return torch._fused_sdp_choice(q, k, v, bias, dropout, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value
+
+
+def with_weight_views(module: nn.Module, views: list[Tensor]) -> Any:
+    """A shallow copy of a module that reads its trainable tensors through views, which are appended to `views`."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.requires_grad:
+            views.append(value.view_as(value))
+            return views[-1]
+        return value
+
+    def copy_child(child: nn.Module | None) -> Any:
+        return None if child is None else with_weight_views(child, views)
+
+    twin = object.__new__(type(module))
+    vars(twin).update({name: copy(value) for name, value in vars(module).items()})
+    twin._parameters = {name: copy(weight) for name, weight in module._parameters.items()}
+    twin._modules = {name: copy_child(child) for name, child in module._modules.items()}
+    return twin
+
+
+class ConvertedModule(nn.Module):
+    """A module that is told of `.to()`, `.cuda()`, `.half()` and their like."""
+
+    def _on_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._on_conversion(fn)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

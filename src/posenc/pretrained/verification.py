@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc._progress import Report
-from posenc.encodings import Rotary
+from posenc import Rotary
+from posenc._progress import ProgressCallback
 from posenc.pretrained import limits, running
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.families import WRAPPERS
@@ -16,7 +16,7 @@ from posenc.pretrained.parts import Model, describe_checkpoint, with_weights
 _TASK = "running the result"
 
 
-def run(folder: Path, size: int, device: torch.device, report: Report) -> str:
+def run(folder: Path, size: int, device: torch.device, report: ProgressCallback) -> str:
     """Raise unless the model takes `size` tokens or pixels and gives finite numbers. Return what was done."""
     checkpoint = Checkpoint(folder)
     model = with_weights(describe_checkpoint(checkpoint), checkpoint)
@@ -46,7 +46,8 @@ def run(folder: Path, size: int, device: torch.device, report: Report) -> str:
 def _class_name(checkpoint: Checkpoint) -> str:
     with running.transformers_doing("find the model's class") as transformers:
         for name in checkpoint.config.get("architectures") or ():
-            if isinstance(found := getattr(transformers, name, None), type) and issubclass(found, torch.nn.Module):
+            found = getattr(transformers, name, None)
+            if isinstance(found, type) and issubclass(found, torch.nn.Module):
                 return str(name)
     return "AutoModelForImageTextToText" if checkpoint.config["model_type"] in WRAPPERS else "AutoModel"
 
@@ -63,13 +64,14 @@ def _check_frequencies(network: Any, model: Model) -> None:
                 if theirs.shape != ours.shape or not torch.allclose(theirs.double(), ours, rtol=1e-4, atol=0):
                     raise ValueError(
                         "this release of transformers reads other frequencies from the new config than were meant, "
-                        "so nothing was written; try another --method"
+                        "so nothing was written; try another method"
                     )
 
 
 def _check_tokenizer(checkpoint: Checkpoint, folder: Path, length: int) -> None:
     # The other formats may need sentencepiece, which the model itself does not.
-    if "tokenizer.json" in checkpoint.files and (limit := running.load_tokenizer(folder).model_max_length) < length:
+    limit = running.load_tokenizer(folder).model_max_length if "tokenizer.json" in checkpoint.files else length
+    if limit < length:
         raise ValueError(f"the tokenizer would still cut text at {limit:,} tokens, so nothing was written")
 
 
@@ -87,7 +89,7 @@ def _pixels(checkpoint: Checkpoint, folder: Path, size: int) -> Tensor:
     return pixels
 
 
-def _run_text(network: Any, model: Model, length: int, report: Report) -> Tensor:
+def _run_text(network: Any, model: Model, length: int, report: ProgressCallback) -> Tensor:
     config, device = network.config.get_text_config(), network.device
     # Padding takes no position in some models, so a token that is not padding reaches the last one.
     ids = torch.full((length,), 4 if getattr(config, "pad_token_id", None) == 3 else 3, device=device)

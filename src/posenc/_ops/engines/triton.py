@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.angles import Angles, Source
-from posenc._ops.triton_kernels import INTERPRETED, VERSION, encode
+from posenc._ops.engines.triton_kernels import INTERPRETED, VERSION, encode
 
 if not INTERPRETED and not torch.cuda.is_available():
     raise ImportError("torch sees no CUDA device, and TRITON_INTERPRET=1 is not set")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from posenc._ops._kernels import openmp, run, simd
 from posenc._ops.angles import Angles, Source, working_dtype
+from posenc._ops.engines._kernels import openmp, run, simd
 
 DETAIL = f"C kernels, {simd}, {'OpenMP' if openmp else 'one thread'}"
 
@@ -35,9 +35,11 @@ def rotate(
 
 def _operand(x: Tensor | None, out: Tensor) -> Operand:
     if x is None:
-        return out.shape, out.data_ptr(), (strides := out.stride()), None, strides
+        strides = out.stride()
+        return out.shape, out.data_ptr(), strides, None, strides
     address = x.data_ptr()
-    if (first := x.storage_offset()) and address == first * x.itemsize:
+    first = x.storage_offset()
+    if first and address == first * x.itemsize:
         address = 0  # a view of storage that was freed, as FSDP does; the kernel refuses a null address
     return out.shape, out.data_ptr(), out.stride(), address, x.stride()
 

@@ -1,0 +1,72 @@
+"""Several schemes as one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from posenc import checks
+from posenc.encodings.base import Encoding
+from posenc.encodings.relative_bias import RelativeBias
+from posenc.functional import Offset
+
+
+class Compose(Encoding):
+    """Applies each scheme's `embed` and `rotate` in turn, and adds their biases up. `parts` holds the schemes.
+
+    Examples:
+        >>> import posenc
+        >>> Compose(posenc.Rotary(8), posenc.ALiBi(2)).parts[1]
+        ALiBi(num_heads=2)
+    """
+
+    def __init__(self, *encodings: Encoding) -> None:
+        super().__init__()
+        parts: list[Any] = []
+        for encoding in encodings:
+            if not isinstance(encoding, Encoding):
+                raise TypeError(f"each argument must be a posenc.Encoding, but got {checks.describe(encoding)}")
+            parts += encoding.parts if isinstance(encoding, Compose) else [encoding]
+        axes = {part.axes for part in parts if type(part) is not Encoding}
+        if len(axes) > 1:
+            raise ValueError(f"the schemes must take the same positions, but have axes={[p.axes for p in parts]}")
+        self.parts: Any = nn.ModuleList(parts)
+        self.axes = next(iter(axes), None)
+        self.extra_channels = sum(part.extra_channels for part in parts)
+        attending = [part for part in parts if isinstance(part, RelativeBias) or _overrides_attend(part)]
+        # A list is no submodule, so each weight keeps one name in the state dict.
+        self._attending = [_BiasSum(attending)] if len(attending) > 1 else attending or [Encoding()]
+
+    def embed(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        for part in self.parts:
+            x = part.embed(x, positions, offset=offset)
+        return x
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
+        for part in self.parts:
+            q, k = part.rotate(q, k, positions, **options)
+        return q, k
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+        return self._attending[0].attend(q, k, v, None if self.axes else positions, **options)
+
+    def reset_parameters(self) -> None:
+        for part in self.parts:
+            part.reset_parameters()
+
+
+class _BiasSum(RelativeBias):
+    def __init__(self, biases: list[Any]) -> None:
+        if any(map(_overrides_attend, biases)) or len({bias.num_heads for bias in biases}) > 1:
+            raise ValueError(f"only biases with the same num_heads can share one attend, but got {biases}")
+        super().__init__(biases[0].num_heads)
+        self.biases: Any = nn.ModuleList(biases)
+
+    def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
+        shape = self.num_heads, *distances.shape
+        terms = [checks.returned(f"{type(bias).__name__}.at", bias.at(distances, dtype), shape) for bias in self.biases]
+        return sum(terms[1:], terms[0])
+
+
+def _overrides_attend(encoding: Encoding) -> bool:
+    return type(encoding).attend is not Encoding.attend

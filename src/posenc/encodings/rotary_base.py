@@ -1,0 +1,124 @@
+"""What the schemes that rotate queries and keys share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from posenc import checks, functional
+from posenc.encodings.base import Encoding
+from posenc.functional import Frequencies, Matrix, Offset, PairLayout
+
+
+class RotaryBase(Encoding):
+    """Rotates pair `k` of each query and key by `position · frequencies[k]`. A subclass gives the frequencies.
+
+    One whose angles are learned, or are not linear in position, overrides `cos_sin` too.
+
+    Args:
+        head_dim: the width of the input, `(batch, heads, seq, head_dim)`. Channels after the pairs pass through.
+        frequencies: radians per position for each pair, or an axes × pairs matrix where positions are coordinates.
+        layout: of `n` pairs, pair `k` is channels `(k, k + n)` as in Llama and GPT-NeoX, or `(2k, 2k+1)` as in GPT-J.
+        seq_dim: the axis of the tokens; 1 for `(batch, seq, heads, head_dim)`.
+
+    Examples:
+        >>> class Harmonic(RotaryBase):
+        ...     def __init__(self, head_dim):
+        ...         super().__init__(head_dim, [1 / (k + 1) for k in range(head_dim // 2)])
+        >>> Harmonic(4)(torch.tensor([[1.0, 1.0, 0.0, 0.0]]), offset=1)
+        tensor([[0.5403, 0.8776, 0.8415, 0.4794]])
+    """
+
+    head_dim: int
+    layout: PairLayout
+    seq_dim: int
+    _frequencies: Frequencies
+
+    def __init__(
+        self,
+        head_dim: int,
+        frequencies: Frequencies | Tensor | Sequence[float] | Matrix,
+        *,
+        layout: PairLayout = "half",
+        seq_dim: int = -2,
+    ) -> None:
+        super().__init__()
+        if isinstance(frequencies, Tensor) and frequencies.is_meta:
+            frequencies = self._rebuilt_on_cpu("frequencies")._frequencies
+        if not isinstance(frequencies, Frequencies):
+            frequencies = Frequencies(frequencies)
+        if 2 * frequencies.pairs > checks.width("head_dim", head_dim):
+            raise ValueError(f"{frequencies.pairs} pairs of channels do not fit head_dim={head_dim}; rotate fewer")
+        self.register_constant("_frequencies", frequencies)
+        self.set_options(
+            head_dim=int(head_dim),
+            axes=frequencies.axes,
+            layout=checks.choice("layout", layout, PairLayout),
+            seq_dim=checks.integer("seq_dim", seq_dim),
+        )
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many channels of a head turn."""
+        return 2 * self._frequencies.pairs
+
+    @property
+    def attention_factor(self) -> float:
+        """What the scaling rule multiplies the rotated channels by."""
+        return self._frequencies.gain
+
+    def frequencies(self, length: int = 0) -> Tensor:
+        """Radians per position for each pair, in float64 on the CPU, in a sequence of `length` tokens."""
+        return self._frequencies.values(length)
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        *,
+        offset: Offset = 0,
+        length: int | None = None,
+        inplace: bool = False,
+    ) -> Tensor:
+        """Rotate one tensor, as `rotate` does two."""
+        return self._rotate((x,), positions, offset, length, inplace)[0]
+
+    def rotate(
+        self,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor | None = None,
+        *,
+        offset: Offset = 0,
+        length: int | None = None,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Rotate the queries and keys of the same tokens. Keys may have fewer heads.
+
+        Args:
+            length: the sequence length that `DynamicNTK` and `LongRoPE` scale for. Without it each row uses its own
+                highest position, so keys cached earlier go stale: when decoding, pass the final length at every step.
+            inplace: overwrite `q` and `k`, for inference.
+        """
+        q, k = self._rotate((q, k), positions, offset, length, inplace)
+        return q, k
+
+    def cos_sin(
+        self, positions: Tensor, *, length: int | None = None, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Angles for `functional.rotate`: a value for each position and pair, attention factor included."""
+        return functional.cos_sin(positions, self._frequencies, length=length, dtype=dtype)
+
+    def _rotate(
+        self, xs: tuple[Tensor, ...], positions: Tensor | None, offset: Offset, length: int | None, inplace: bool
+    ) -> Sequence[Tensor]:
+        if checks.floats("the input", xs[0]).ndim:
+            checks.input_width(xs[0], self.head_dim, "the input", "head_dim")
+        if type(self).cos_sin is RotaryBase.cos_sin:
+            return functional.rotary(
+                xs, self._frequencies, positions,
+                offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace,
+            )  # fmt: skip
+        positions = functional.token_positions(xs[0], positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
+        cos, sin = self.cos_sin(positions, length=length, dtype=torch.promote_types(xs[0].dtype, torch.float32))
+        return [functional.rotate(x, cos, sin, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace) for x in xs]

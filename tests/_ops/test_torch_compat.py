@@ -1,0 +1,83 @@
+"""Each private name of torch still exists and means what posenc takes it to mean."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from posenc._ops import torch_compat
+from posenc._ops.torch_compat import all_true, tracer, transformed
+
+X = torch.ones(2, 3)
+
+
+def dual(function, x):
+    with forward_ad.dual_level():
+        function(x)
+
+
+def counted(function, x):
+    with FlopCounterMode(display=False):
+        function(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("run", "name", "is_transform"),
+    [
+        (lambda function, x: function(x), None, False),
+        (lambda function, x: torch.func.vmap(function)(x), "torch.func", True),
+        (dual, "forward-mode", True),
+        (counted, "dispatch mode", False),
+        (lambda function, x: torch.jit.trace(function, x, check_trace=False), "torch.jit.trace", True),
+    ],
+)
+def test_what_is_tracing(run, name, is_transform):
+    seen = []
+    run(lambda x: seen.append((tracer(), transformed())) or x + 1, X)
+    ((found, was_transformed),) = seen
+    assert found is None if name is None else name in found
+    assert was_transformed == is_transform
+
+
+def test_tensors_whose_values_are_not_in_memory():
+    assert tracer(X) is None
+    for x in (X.to_sparse(), torch._efficientzerotensor(3), torch._neg_view(X)):
+        assert "not plainly in memory" in tracer(x)
+
+
+def test_values_are_checked_under_vmap_and_asserted_under_a_dispatch_mode():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(all_true(x > 0, "")) or x)(torch.tensor([1, -1]))
+    assert seen == [False]
+    with pytest.raises(RuntimeError, match="the message"), FlopCounterMode(display=False):
+        all_true(X < 0, "the message")
+
+
+def test_the_choice_of_attention_kernel():
+    q, bias = torch.ones(1, 2, 4, 8), torch.zeros(1, 2, 1, 1)
+    assert torch_compat.sdpa_is_fused(q, q, q, bias, 0.0)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not torch_compat.sdpa_is_fused(q, q, q, bias, 0.0)
+
+
+def test_a_module_with_views_of_its_weights():
+    module, views = nn.Sequential(nn.Linear(3, 2)), []
+    twin, expected = torch_compat.with_weight_views(module, views), module(X)
+    weights = list(module.parameters())
+    module[0].weight = nn.Parameter(torch.zeros(2, 3))
+    assert torch.equal(twin(X), expected)
+    assert [view._base for view in views] == weights
+    assert all(gradient.any() for gradient in torch.autograd.grad(twin(X).sum(), views))
+
+
+def test_a_module_hears_of_conversions():
+    class Listening(torch_compat.ConvertedModule):
+        def _on_conversion(self, convert):
+            heard.append(convert(X).dtype)
+
+    heard = []
+    nn.Sequential(Listening()).half().to(torch.float64)
+    assert heard == [torch.float16, torch.float64]
