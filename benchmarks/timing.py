@@ -14,15 +14,15 @@ Work = Callable[[], object]
 
 
 def steady_allocator() -> None:
-    """Make glibc reuse every block under 32 MB and map larger ones afresh, which is where its own limit ends up.
+    """Make glibc reuse freed memory for blocks of every size, as a GPU's caching allocator does.
 
-    Left alone it trims and regrows its heap at moments that depend on the order of calls, and page faults then change
-    a time by a factor of ten.
+    Left alone it maps fresh pages at moments that depend on the order of calls, and page faults then change a time by a
+    factor of ten.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def race(contenders: Mapping[str, Work], seconds: float = 3.0) -> dict[str, float]:
