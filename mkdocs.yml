@@ -10,6 +10,7 @@ nav:
   - wiring.md
   - choosing.md
   - Schemes: [additive.md, rotary.md, biases.md, grids.md]
+  - writing-a-scheme.md
   - Commands: [commands.md, compare.md, pretrained.md]
   - guarantees.md
   - training-stacks.md
@@ -17,7 +18,7 @@ nav:
   - gpu.md
   - architecture.md
   - reference.md
-markdown_extensions: [tables, fenced_code]
+markdown_extensions: [tables, fenced_code, "l2m4m:LaTeX2MathMLExtension"]  # formulas as MathML, with no script
 plugins:
   - search
   - mkdocstrings:
