@@ -23,7 +23,7 @@ def pixels(page):
 
 def test_a_heatmap_is_a_png_with_a_pixel_for_each_entry():
     page = html.render(Heatmap("", "", "", torch.tensor([[-2.0, 0, 2], [2, 2, -2]])))
-    blue, white, red = (list(bytes.fromhex(DIVERGING[stop][1:])) for stop in (0, 2, 4))
+    blue, white, red = (list(bytes.fromhex(DIVERGING[stop][1:])) for stop in (0, 4, 8))
     assert pixels(page).tolist() == [[blue, white, red], [red, red, blue]]
     assert "±2<" in page
 

@@ -12,7 +12,7 @@ from torch import Tensor
 #: The palette of Okabe and Ito, which readers with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 #: Stops of ColorBrewer's RdBu, blue for negative and red for positive; and of viridis, for lines that have an order.
-DIVERGING = ("#053061", "#4393C3", "#F7F7F7", "#D6604D", "#67001F")
+DIVERGING = ("#053061", "#2A71B2", "#6BACD1", "#C2DDEC", "#F7F7F7", "#FBCCB4", "#E48066", "#BA2832", "#67001F")
 SEQUENTIAL = ("#440154", "#3E4A89", "#26828E", "#35B779", "#B4DE2C")
 
 
