@@ -1,19 +1,29 @@
-"""Replace the tutorial module, and keep the old checkpoint."""
+"""Replace a pasted position module in one line, and keep the old checkpoint."""
 
 import torch
 from torch import nn
 
-from posenc.compat import PositionalEncoding  # this import is the whole migration
+import posenc
 
-# A checkpoint as the tutorial module leaves it, with its float32 table under "pe".
-angles = torch.arange(5000.0)[:, None] / 10000 ** (torch.arange(0, 64, 2) / 64)
-old_table = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)[None]
-checkpoint = {"0.weight": torch.randn(100, 64), "1.pe": old_table}
 
-model = nn.Sequential(nn.Embedding(100, 64), PositionalEncoding(64, max_len=5000))
+class Pasted(nn.Module):
+    """Whatever is in your code today. Its name, its arguments and the name of its table do not matter."""
+
+    def __init__(self, width: int, rate: float = 0.1, longest: int = 5000) -> None:
+        super().__init__()
+        angles = torch.arange(longest)[:, None] / 10000 ** (torch.arange(0, width, 2) / width)
+        self.register_buffer("table", torch.stack((angles.sin(), angles.cos()), -1).flatten(1))
+        self.dropout = nn.Dropout(rate)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.dropout(x + self.table[: x.shape[1]])
+
+
+model = nn.Sequential(nn.Embedding(100, 64), Pasted(64))
+checkpoint = model.state_dict()
+
+print(posenc.replace(model, (torch.randint(100, (2, 30)),)))  # this line is the whole migration
+
 model.load_state_dict(checkpoint, strict=True)
-
-tokens = torch.randint(100, (2, 30))
-torch.testing.assert_close(model(tokens), checkpoint["0.weight"][tokens] + old_table[:, :30])
-print("saved from now on:", list(model.state_dict()))
-print("past max_len:", tuple(model(torch.randint(100, (1, 20_000))).shape))
+print("saved from now on =", list(model.state_dict()))
+print("past the old limit =", tuple(model(torch.randint(100, (1, 20_000))).shape))

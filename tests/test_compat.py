@@ -59,13 +59,44 @@ def test_another_table_is_refused(strict):
         nested(16).load_state_dict({"encoder.1.pe": table}, strict=strict)
 
 
-def test_the_sequence_first_variant_is_refused():
-    for attempt in (
+@pytest.mark.parametrize(
+    "attempt",
+    [
         lambda: nested().load_state_dict({"encoder.1.pe": float32_table(50, 32).transpose(0, 1)}),
         lambda: PositionalEncoding(32, 0.1),
         lambda: PositionalEncoding(32, 0, 5000),
+        lambda: PositionalEncoding(32, 5000, 0.1),
         lambda: PositionalEncoding(32, 0.1, max_len=100),
         lambda: PositionalEncoding(d_model=32, dropout=0.1),
+        lambda: Positional_Encoding(100, 32, dropout=0.1),
+    ],
+)
+def test_an_axis_that_could_be_either_is_asked_for(attempt):
+    with pytest.raises(
+        ValueError, match=r"x.size\(1\)\]` pass batch_first=True.*x.size\(0\)\]` pass batch_first=False"
     ):
-        with pytest.raises(ValueError, match=r"Sinusoidal\(d_model, seq_dim=0, dropout=rate\)"):
-            attempt()
+        attempt()
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **axis: PositionalEncoding(6, 0.25, 10, **axis),
+        lambda **axis: PositionalEncoding(6, 10, 0.25, **axis),
+        lambda **axis: PositionalEncoding(6, 0.25, max_len=10, **axis),
+        lambda **axis: PositionalEncoding(dropout=0.25, max_len=10, d_model=6, **axis),
+        lambda **axis: Positional_Encoding(10, 6, 0.25, **axis),
+    ],
+)
+def test_the_dropout_spellings(make, batch_first):
+    module, table = make(batch_first=batch_first), float32_table(10, 6)
+    module.load_state_dict({"pe": table.transpose(0, 1)})
+    module.load_state_dict({"pe": table})
+    table = table if batch_first else table.transpose(0, 1)
+    close(module.pe, table, 1e-6)
+    x = torch.full((10, 10, 6), 5.0)
+    close(module.eval()(x), x + table, 2e-6)
+    dropped = module.train()(x)
+    assert 100 < (dropped == 0).sum() < 200
+    close(dropped, (x + table) / 0.75 * (dropped != 0), 4e-6)

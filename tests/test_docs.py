@@ -14,9 +14,9 @@ PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("
 EXPECTED = {
     "decode_with_offset": (r"(\w+): ten", lambda *names: names == ("sinusoidal", "learned", "rotary", "alibi", "t5")),
     "long_sequence": (r"largest error (\S+)", lambda error: 0 < float(error) < 5e-7),
-    "migrate_from_tutorial": (r": (.*)", lambda saved, shape: (saved, shape) == ("['0.weight']", "(1, 20000, 64)")),
+    "migrate_from_tutorial": (r" = (.*)", lambda saved, shape: (saved, shape) == ("['0.weight']", "(1, 20000, 64)")),
     "torchrun_fsdp": (r"[\d.]+", lambda first, last, ranks: float(last) < float(first) / 2 and ranks == "2"),
-    "transformer_encoder": (r"by (\S+)", lambda none, *others: float(none) < 1e-4 < min(map(float, others))),
+    "transformer_encoder": (r"(\d+)%", lambda none, rotary: (none, rotary) == ("50", "100")),
     "vit_resolution": (r"(\d+)% right", lambda trained, resized, tuned: int(trained) > 90 < int(tuned)),
 }
 

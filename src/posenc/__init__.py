@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Names load on first use, because the command line lives in this package and --help must not wait for torch.
-_MODULES = ("checks", "compat", "functional", "lab", "plot", "positions", "pretrained", "scaling", "testing")
-_BACKEND_FUNCTIONS = ("backends", "set_backend", "use_backend")
+_MODULES = ("checks", "compat", "functional", "lab", "migrate", "plot", "positions", "pretrained", "scaling", "testing")
+_HOMES = {
+    **dict.fromkeys(("backends", "set_backend", "use_backend"), "posenc._ops.backends"),
+    **dict.fromkeys(("attach", "audit", "detach", "replace"), "posenc.migrate"),
+}
 
 __all__ = [
     "SCHEMES",
@@ -26,14 +29,18 @@ __all__ = [
     "Sinusoidal",
     "SinusoidalGrid",
     "T5Bias",
+    "attach",
+    "audit",
     "backends",
     "build",
     "checks",
     "compat",
+    "detach",
     "functional",
     "positions",
     "register",
     "registered_schemes",
+    "replace",
     "scaling",
     "set_backend",
     "use_backend",
@@ -44,6 +51,7 @@ if TYPE_CHECKING:
     from posenc import lab as lab
     from posenc._ops.backends import backends, set_backend, use_backend
     from posenc.encodings import *
+    from posenc.migrate import attach, audit, detach, replace
 else:
 
     def __getattr__(name: str) -> Any:
@@ -51,7 +59,7 @@ else:
             return importlib.import_module(f"posenc.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'posenc' has no attribute {name!r}")
-        home = importlib.import_module("posenc._ops.backends" if name in _BACKEND_FUNCTIONS else "posenc.encodings")
+        home = importlib.import_module(_HOMES.get(name, "posenc.encodings"))
         globals()[name] = getattr(home, name)
         return globals()[name]
 

@@ -1,58 +1,70 @@
-"""The tutorial's three spellings, so that changing one import is the whole migration."""
+"""The tutorial's classes, for code that can change one import. `posenc.replace` serves any other pasted module."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from posenc import checks
+from posenc._stored_tables import TableMismatchError, first_mismatch
 from posenc.encodings import Sinusoidal
 
 __all__ = ["PositionalEncoding", "Positional_Encoding", "TableMismatchError", "positional_encoding"]
 
-_Arguments = ParamSpec("_Arguments")
-_MIGRATE = (
-    "this is the sequence-first tutorial module, for (seq, batch, d_model) input, and posenc.compat is batch-first; "
-    "use posenc.Sinusoidal(d_model, seq_dim=0, dropout=rate) and delete the 'pe' entry from old checkpoints"
+_WHICH_AXIS = (
+    "Look at the forward of the class that you are replacing: for `x + self.pe[:, :x.size(1)]` pass batch_first=True, "
+    "and for `x + self.pe[:x.size(0)]` pass batch_first=False. The wrong one removes word order with no error. "
+    "posenc.replace(model, (example,)) works this out by running your model"
 )
 
 
-class TableMismatchError(ValueError, RuntimeError):
-    """A checkpoint's `pe` is not the sinusoid. It is a `RuntimeError` too, like other failures of `load_state_dict`."""
-
-
-def _refusing_dropout(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
-    """Catch every way of passing a dropout rate, before Python rejects some of them with a less helpful message."""
+def _dropout_may_come_second(init: Callable[..., None]) -> Callable[..., None]:
+    """Accept `(d_model, dropout, max_len)` too. A length is at least 1 and a rate is less, so neither is mistaken."""
 
     @functools.wraps(init)
-    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        second = args[2] if len(args) > 2 else None
-        if "dropout" in kwargs or (isinstance(second, (int, float)) and 0 <= second < 1):
-            raise ValueError(f"got a dropout rate of {kwargs.get('dropout', second)}: {_MIGRATE}")
-        init(*args, **kwargs)
+    def reordered(self: Any, *args: Any, **kwargs: Any) -> None:
+        if len(args) > 1 and isinstance(args[1], (int, float)) and 0 <= args[1] < 1:
+            init(self, args[0], *args[2:], dropout=args[1], **kwargs)
+        else:
+            init(self, *args, **kwargs)
 
-    return checked
+    return reordered
 
 
 class PositionalEncoding(Sinusoidal):
-    """Adds the sinusoid to `(batch, seq, d_model)` input of any length. `max_len` only sets the size of `pe`.
+    """Adds the sinusoid to input of any length. `max_len` only sets the size of `pe`.
 
-    An old checkpoint's `pe` is checked against the formula when it loads, and is not saved again.
+    It returns `x + PE`, so it cannot stand in for a module that returns the table alone or scales `x` first. An old
+    checkpoint's `pe` is checked against the formula when it loads, and is not saved again.
+
+    Args:
+        dropout: applied to the sum. It may come before `max_len` or after it.
+        batch_first: True for `(batch, seq, d_model)`, and False for `(seq, batch, d_model)`. Pasted modules with a
+            dropout rate come in both kinds, so with one it is required. Otherwise the input is batch-first.
 
     Examples:
         >>> PositionalEncoding(512).pe.shape
         torch.Size([1, 5000, 512])
+        >>> PositionalEncoding(512, 0.1, 100, batch_first=False).pe.shape
+        torch.Size([100, 1, 512])
     """
 
     d_model: int
     max_len: int
+    batch_first: bool | None = None
 
-    @_refusing_dropout
-    def __init__(self, d_model: int, max_len: int = 5000) -> None:
-        super().__init__(checks.width("d_model", d_model))
-        self.set_options(d_model=self.dim, max_len=checks.integer("max_len", max_len, 1))
+    @_dropout_may_come_second
+    def __init__(
+        self, d_model: int, max_len: int = 5000, dropout: float | None = None, *, batch_first: bool | None = None
+    ) -> None:
+        rate = 0.0 if dropout is None else checks.probability("dropout", dropout)
+        if batch_first is not None:
+            checks.flag("batch_first", batch_first)
+        elif dropout is not None:
+            raise ValueError(f"with a dropout rate ({dropout}), batch_first= is required. {_WHICH_AXIS}")
+        super().__init__(checks.width("d_model", d_model), dropout=rate, seq_dim=0 if batch_first is False else -2)
+        self.set_options(d_model=self.dim, max_len=checks.integer("max_len", max_len, 1), batch_first=batch_first)
         self.register_load_state_dict_pre_hook(_drop_stored_table)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,40 +72,32 @@ class PositionalEncoding(Sinusoidal):
         if "_home" in state:  # pickled by release 0.1.0, which had no hook
             self.register_load_state_dict_pre_hook(_drop_stored_table)  # type: ignore[no-untyped-call]
 
+    def extra_repr(self) -> str:
+        return super().extra_repr().replace(", dropout=0.0", "")  # the default is None, which is stored as 0
+
     @property
     def pe(self) -> Tensor:
-        """The `(1, max_len, d_model)` table, made afresh, with the dtype and device that a buffer would have."""
-        return self.table(self.max_len, dtype=self._device_anchor.dtype)[None]
+        """The table, made afresh, with the batch axis, dtype and device that a buffer would have."""
+        return self.table(self.max_len, dtype=self.buffer_dtype).unsqueeze(1 if self.batch_first is False else 0)
 
     def _problem_with(self, stored: Tensor) -> str | None:
-        if stored.ndim == 3 and stored.shape[0] != 1 and stored.shape[1] == 1:
-            return _MIGRATE
-        table = stored.squeeze(0) if stored.ndim == 3 else stored
+        sequence_first = stored.ndim == 3 and stored.shape[0] != 1 and stored.shape[1] == 1
+        if sequence_first and self.batch_first is None:
+            return f"a table of this shape needs batch_first=. {_WHICH_AXIS}"
+        table = stored.squeeze(1 if sequence_first else 0) if stored.ndim == 3 else stored
         if table.ndim != 2 or table.shape[1] != self.d_model:
-            return f"expected (1, any length, {self.d_model}); check d_model"
-        # The table may have been through a narrower dtype than the one it is stored in.
-        narrow = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(table.to(dtype).to(table), table))
-        rounding = torch.finfo(next(narrow, torch.float32)).eps / 2
-        # A float32 angle is off by a few parts in 2^24, and more for a slow pair, whose exponent is large.
-        frequencies = self.frequencies().repeat_interleave(2)[: self.dim]
-        drift = frequencies * (2 - frequencies.log()) * 2.0**-22
-        for first in range(0, len(table), 4096):
-            rows = table[first : first + 4096].cpu().double()
-            positions = torch.arange(first, first + len(rows), device="cpu")
-            exact = self.encode(positions, dtype=torch.float64)
-            wrong = ~((rows - exact).abs() <= positions[:, None] * drift + rounding + 2.0**-22)
-            if wrong.any():
-                row, channel = wrong.nonzero()[0].tolist()
-                return (
-                    f"it is not the sinusoid: position {first + row}, channel {channel} holds "
-                    f"{rows[row, channel]:.6g}, not {exact[row, channel]:.6g}; keep it with "
-                    "posenc.Learned.from_weight(pe[0]), or name its convention with posenc.pretrained.identify(pe[0])"
-                )
+            return f"expected (1, any length, {self.d_model}) or (any length, 1, {self.d_model}); check d_model"
+        if mismatch := first_mismatch(table, self):
+            return (
+                f"it is not the sinusoid: {mismatch}; keep it with posenc.Learned.from_weight(pe.squeeze()), "
+                "or name its convention with posenc.migrate.identify(pe)"
+            )
         return None
 
 
 def _drop_stored_table(module: PositionalEncoding, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    if (key := prefix + "pe") in state_dict:
+    key = prefix + "pe"
+    if key in state_dict:
         table = checks.floats(key, state_dict.pop(key)).detach()
         if problem := module._problem_with(table):
             raise TableMismatchError(f"cannot load {key!r} of shape {tuple(table.shape)}: {problem}")
@@ -109,9 +113,12 @@ class Positional_Encoding(PositionalEncoding):
 
     seq_len: int
 
-    @_refusing_dropout
-    def __init__(self, seq_len: int, d_model: int) -> None:
-        super().__init__(d_model, checks.integer("seq_len", seq_len, 1))
+    def __init__(
+        self, seq_len: int, d_model: int, dropout: float | None = None, *, batch_first: bool | None = None
+    ) -> None:
+        if isinstance(d_model, (int, float)) and 0 <= d_model < 1:
+            raise ValueError(f"d_model={d_model} looks like a dropout rate; use PositionalEncoding, with batch_first=")
+        super().__init__(d_model, checks.integer("seq_len", seq_len, 1), dropout, batch_first=batch_first)
         self.set_options(seq_len=self.max_len)
 
 

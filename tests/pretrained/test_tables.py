@@ -67,3 +67,32 @@ def test_untrained_rows():
     assert first_untrained(torch.cat((smooth, torch.zeros(20, 256)))) == 200
     assert first_untrained(torch.cat((smooth, noise[:2]))) is None  # the last rows of trained tables are often odd
     assert first_untrained(noise) == 0
+
+
+@pytest.mark.parametrize("start", [1, -7, 4999])
+@pytest.mark.parametrize(("convention", "base"), [("paper", 10000), ("whisper", 10000), ("diffusers_unet", 5000)])
+def test_finds_the_start_under_any_batch_axis(convention, base, start):
+    table = Sinusoidal.preset(convention, 32, base=base, start=start).table(60)
+    for stored in (table, table[None], table[:, None]):
+        found = identify(stored)
+        assert (found.convention, found.base, found.start) == (convention, base, start)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("angle", "formula"),
+    [
+        (lambda p, c: p / 10000 ** (2 * (c - c % 2) / 32), "sin(p / 10000^(4k/d)) and cos(p / 10000^(4k/d))"),
+        (lambda p, c: p / 10000 ** (2 * c / 32), "sin(p / 10000^(4k/d)) and cos(p / 10000^((4k+2)/d))"),
+        (lambda p, c: (p + 1) / 500 ** (2 * c / 32), "sin(p / 500^(4k/d)) and cos(p / 500^((4k+2)/d))"),
+        (lambda p, c: p / 10000 ** (2 * (c // 2) // 32), "sin(p / 10000^(2k//d))"),
+        (lambda p, c: p * 10000 ** (2 * (c // 2) / 32), "sin(p / 10000^(-2k/d))"),
+        (lambda p, c: p / 10000 ** (c / 32), "sin(p / 10000^(2k/d)) and cos(p / 10000^((2k+1)/d))"),
+    ],
+)
+def test_names_the_slip_in_wrong_frequencies(angle, formula, dtype):
+    channels = torch.arange(32)
+    angles = angle(torch.arange(100.0)[:, None], channels)
+    found = identify(torch.where(channels % 2 == 0, angles.sin(), angles.cos()).to(dtype))
+    assert (found.convention, found.nearest) == ("wrong_frequencies", "paper")
+    assert formula in str(found)

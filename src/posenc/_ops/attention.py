@@ -34,6 +34,7 @@ class AttentionOptions(NamedTuple):
     weights: tuple[Tensor, ...]  # what the bias reads that may need a gradient
     scale: float | None
     dropout: float
+    dense_bias: Tensor | None
 
 
 class _Span(NamedTuple):
@@ -58,13 +59,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     if batch == 0 or queries == 0 or keys == 0:
         return q[..., :1].expand(-1, -1, -1, v.shape[-1]) * 0
-    if options.bias is None and options.mask is None and options.documents is None:
+    if options.bias is None and options.mask is None and options.documents is None and options.dense_bias is None:
         if not options.causal or queries == 1:
             return _sdpa(q, k, v, None, options)
         if queries == keys:
             return _sdpa(q, k, v, None, options, is_causal=True)
     whole = _Span(0, queries, queries, keys)
-    if transformed():  # a Python loop over blocks would tie the graph to one length
+    if transformed() or options.dense_bias is not None:  # a Python loop over blocks would tie the graph to one length
         return _block(q, k, v, None, whole, options)
 
     line = _line(q, keys, options)
@@ -199,8 +200,10 @@ def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, span: _Span, op
     if options.causal and (line is None or allowed is not None):
         index = torch.arange(keys, device=q.device)
         allowed = _both(allowed, (index[own, None] >= index)[None, None])
+    if options.dense_bias is not None:
+        allowed = _both(allowed, options.dense_bias != -math.inf)
     blind = None
-    if options.mask is not None and allowed is not None:
+    if (options.mask is not None or options.dense_bias is not None) and allowed is not None:
         # Kernels disagree on a query with no allowed key, so let it see them all and then zero its output.
         blind = ~allowed.any(-1, keepdim=True)
         allowed = allowed | blind
@@ -216,6 +219,9 @@ def _block(q: Tensor, k: Tensor, v: Tensor, line: Tensor | None, span: _Span, op
         bias = options.bias(at[:, None, :keys] - at[:, own, None], working_dtype(q.dtype)).transpose(0, 1)
     else:
         bias = None
+    if options.dense_bias is not None:
+        dense = torch.where(blind, 0, options.dense_bias.to(working_dtype(q.dtype)))  # type: ignore[arg-type]
+        bias = dense if bias is None else bias + dense
     if bias is not None and allowed is not None:
         bias = torch.where(allowed.flip(2) if backwards else allowed, bias, -math.inf)
     if bias is not None and not q.is_cpu:

@@ -1,6 +1,8 @@
 """Every private name of torch that posenc uses. tests/_ops/test_torch_compat.py fails if torch changes one."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,10 +10,12 @@ from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
+from torch.utils import _pytree
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell the two apart
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def tracer(*tensors: Tensor) -> str | None:
@@ -74,6 +78,18 @@ def with_weight_views(module: nn.Module, views: list[Tensor]) -> Any:
     twin._parameters = {name: copy(weight) for name, weight in module._parameters.items()}
     twin._modules = {name: copy_child(child) for name, child in module._modules.items()}
     return twin
+
+
+def share_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Give a module the forward and backward hooks of another. The handles that remove them keep working."""
+    for name, value in vars(source).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks", "_backward_", "_is_full_backward_hook")):
+            vars(target)[name] = value
+
+
+def eager_only() -> AbstractContextManager[Any]:
+    """Run compiled modules as plain Python, without loading the compiler where nothing has used it."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class ConvertedModule(nn.Module):

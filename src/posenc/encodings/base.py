@@ -71,6 +71,7 @@ class Encoding(ConvertedModule):
         documents: Tensor | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """`softmax(q·kᵀ · scale + bias) · v`, where the queries are the last of the keys, as with a KV cache.
 
@@ -87,12 +88,13 @@ class Encoding(ConvertedModule):
             documents: one id for each key; attention stays among equal ids.
             scale: by default `1 / √head_dim`.
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
+            bias: floats to add to the scores, which broadcast to `(batch, heads, queries, keys)` as in SDPA.
         """
-        bias, weights = self._bias_for(q, positions)
+        relative, weights = self._bias_for(q, positions)
         positions = None if self.axes else positions  # no grid scheme has a bias, so none needs them here
         return functional.attend(
-            q, k, v, positions,
-            bias=bias, weights=weights, causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
+            q, k, v, positions, bias=relative, weights=weights, dense_bias=bias,
+            causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
@@ -136,6 +138,11 @@ class Encoding(ConvertedModule):
     def default_device(self) -> torch.device:
         """Where the module was last moved. It holds the constants, and the results of calls that take no tensor."""
         return self._device_anchor.device
+
+    @property
+    def buffer_dtype(self) -> torch.dtype:
+        """The dtype that a float buffer would have after the casts that the module has been through."""
+        return self._device_anchor.dtype
 
     def extra_repr(self) -> str:
         """The constructor's options that differ from their defaults, then any that no constructor takes."""

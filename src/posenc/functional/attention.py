@@ -24,12 +24,14 @@ def attend(
     documents: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    dense_bias: Tensor | None = None,
 ) -> Tensor:
     """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
 
     Args:
         bias: a function like `RelativeBias.at`.
         weights: every tensor that `bias` reads and that needs a gradient.
+        dense_bias: the `bias` of `Encoding.attend`.
     """
     _check_shapes(q, k, v)
     if (checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
@@ -44,10 +46,12 @@ def attend(
         documents = documents[..., 0]
     if mask is not None:
         mask = _four_axes(mask, q, k)
+    if dense_bias is not None:
+        dense_bias = checks.floats("bias", dense_bias)[(None,) * (4 - dense_bias.ndim)]
     scale = None if scale is None else checks.number("scale", scale)
     dropout = checks.probability("dropout", dropout) if dropout != 0 else 0.0
     return attention.attend(
-        q, k, v, AttentionOptions(causal, mask, documents, positions, bias, tuple(weights), scale, dropout)
+        q, k, v, AttentionOptions(causal, mask, documents, positions, bias, tuple(weights), scale, dropout, dense_bias)
     )
 
 

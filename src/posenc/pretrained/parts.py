@@ -221,7 +221,7 @@ def _filled(part: Part, name: str, checkpoint: Checkpoint) -> Part:
 def _holds(table: Tensor, waves: Sinusoidal) -> bool:
     found = identify(table)
     distance = float((waves.table(len(table), dtype=torch.float64, device="cpu") - table).abs().max())
-    return found.convention != "learned" and math.isclose(distance, found.residual)
+    return found.is_sinusoid and math.isclose(distance, found.residual)
 
 
 def _choose(model: Model, part: str | None, layer_type: str | None) -> Part:

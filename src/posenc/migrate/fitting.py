@@ -1,0 +1,181 @@
+"""From what a module does to what it is: a sinusoid with a replacement, a learned table, a fault, or unexplained."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from posenc import Sinusoidal
+from posenc._stored_tables import first_mismatch
+from posenc.migrate import matching
+from posenc.migrate.form import Form
+from posenc.migrate.identity import NEAR, Identity, identify, with_options
+from posenc.migrate.probing import Layout, Probe, Unexplained
+from posenc.migrate.recording import Call
+from posenc.migrate.replacement import Replacement
+from posenc.migrate.report import Kind, Problem
+from posenc.migrate.sandbox import all_tensors
+
+_FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
+
+
+@dataclass
+class Fit:
+    """What is known of a module. `details` says more about each problem, and `reason` why it is unexplained."""
+
+    kind: Kind
+    form: Form | None = None
+    sinusoid: Sinusoidal | None = None
+    dropout: float = 0.0
+    details: dict[Problem, str] = dataclasses.field(default_factory=dict)
+    replacement: Replacement | None = None
+    error: float | None = None
+    max_length: int | None = None
+    reason: str = ""
+
+
+def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
+    """None for a module that shows no sign of positions."""
+    probe = Probe(module, calls)
+    if not isinstance(probe.first, Tensor) and type(probe.first) is not int:
+        return None
+    fit = Fit("unexplained")
+    try:
+        layout = Layout(probe)
+        if layout.form is None:
+            return _constant(probe, layout)
+        fit.form = layout.form
+        return _fit_table(probe, layout, fit)
+    except Unexplained as reason:
+        return dataclasses.replace(fit, kind="unexplained", replacement=None, reason=str(reason))
+
+
+def stored_identity(tensor: Tensor) -> Identity | None:
+    """What a stored tensor holds, if it is a table of waves."""
+    table = tensor.squeeze()
+    if table.ndim != 2 or min(table.shape) < 4 or not table.is_floating_point() or not _could_be_waves(table[2:4]):
+        return None
+    found = identify(table) if table.isfinite().all() else None
+    return None if found is None or found.convention == "learned" else found
+
+
+def _could_be_waves(rows: Tensor) -> bool:
+    return bool((rows.abs() <= 1).all() and rows.float().square().mean() > 0.1)
+
+
+def _constant(probe: Probe, layout: Layout) -> Fit | None:
+    """One vector for all tokens. It is a mere bias unless it changes with their number or comes from a sinusoid."""
+    if not isinstance(probe.first, Tensor) or probe.first.ndim < 2:
+        return None
+    results = [probe.outputs(probe.filled(shape)) for shape in (probe.first.shape, layout.shape)]
+    if not all(outputs and outputs[0].ndim and outputs[0].numel() for outputs in results):
+        return None
+    vector, resized = (outputs[0].reshape(-1, outputs[0].shape[-1])[0] for outputs in results)
+    if vector.shape != resized.shape or len(vector) < 4 or len(vector.unique()) < 2 or not vector.isfinite().all():
+        return None
+    held = next(filter(None, map(stored_identity, all_tensors(probe.module).values())), None)
+    if held is None and torch.allclose(vector, resized, 1e-2, 1e-4):
+        return None
+    fit = Fit("sinusoid" if held else "unexplained", details={"constant": ""})
+    if held:
+        fit.sinusoid = held.sinusoid(len(vector))
+        fit.details |= {"wrong_frequencies": held.formula} if held.formula else {}
+    return fit
+
+
+def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
+    assert fit.form is not None
+    weights = dict(probe.module.named_parameters())
+    sample = layout.table(layout.shape[layout.rows_axis])
+    if sample is None:
+        raise Unexplained("the size of its result does not follow its input")
+    if fit.form.main == "positions" and (not _could_be_waves(sample[-2:]) or torch.equal(sample, sample.round())):
+        return None  # a table of tokens, or a one-hot code
+    table, fit.max_length = layout.longest()
+    trainable = [name for name, weight in weights.items() if weight.requires_grad]
+    if any(weights[name].numel() >= table.numel() for name in trainable):
+        return None if fit.form.main == "positions" else _learned(probe, layout, fit)
+    if min(table.shape) < 4:
+        raise Unexplained("it has fewer than 4 positions or channels, which is too few to tell")
+
+    fit.form, table, merged = _in_order(fit.form, table)
+    found = identify(table[:8] if merged else table)
+    if found.convention == "learned" and not (merged and found.residual < NEAR):
+        if any(weight.numel() >= table.numel() for weight in weights.values()):
+            return None if fit.form.main == "positions" else _learned(probe, layout, fit)
+        raise Unexplained(f"it has a trainable {trainable[0]}" if trainable else _no_formula(found))
+    seq_dim = -2 if fit.form.seq_axis is None else fit.form.seq_axis
+    fit.sinusoid = with_options(
+        found.sinusoid(table.shape[1]), input_scale=_input_scale(probe, layout), seq_dim=seq_dim
+    )
+    fit.kind = "sinusoid"
+    skipped = _blank_row(table)
+    exact = fit.sinusoid.table(len(table), dtype=torch.float64, device="cpu")
+    fit.error = float((exact - table.cpu())[skipped:].abs().max())
+    fit.form, fit.dropout = matching.with_dropout(probe, layout, fit.form)
+    fit.details |= {"wrong_frequencies": found.formula} if found.formula else {}
+    fit.details |= {"merged_positions": f"positions {merged} and {merged + 1} get one vector"} if merged else {}
+    if fit.details:
+        return fit
+    if trainable:
+        raise Unexplained(f"it has a trainable {trainable[0]}, which a formula would lose")
+    if mismatch := first_mismatch(table[skipped:], fit.sinusoid, skipped):
+        raise Unexplained(f"its table is near the sinusoid, but {mismatch}")
+    fit.form = fit.form._replace(blank=skipped - 1 if skipped else None)
+    fit.replacement = matching.replacement(probe, layout, fit.form, fit.sinusoid, fit.dropout, table)
+    fit.form = fit.replacement._form
+    return fit
+
+
+def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
+    assert fit.form is not None
+    if not matching.is_linear(probe, layout):
+        raise Unexplained("it has a learned table, and does more than add it")
+    fit.kind = "learned"
+    return fit
+
+
+def _no_formula(found: Identity) -> str:
+    near = f", though it is within {found.residual:.2g} of the sinusoid" if found.residual < NEAR else ""
+    return f"its table follows no formula that posenc knows{near}"
+
+
+def _blank_row(table: Tensor) -> int:
+    """How many first rows to pass over, where one of them is zeros for padding."""
+    return next((row + 1 for row in range(2) if not table[row].any()), 0)
+
+
+def _in_order(form: Form, table: Tensor) -> tuple[Form, Tensor, int | None]:
+    """The distinct rows from position 0 upward, and the first position that shares its row with the next."""
+    if form.outputs[form.encoded].relative:
+        middle = len(table) // 2
+        descending = identify(table[middle:][:16]).convention == "learned" if middle > 2 else False
+        form, table = form._replace(descending=descending), (table.flip(0) if descending else table)[middle:]
+    elif identify(table[:16]).convention == "learned" and identify(table[-16:].flip(0)).convention != "learned":
+        form, table = form._replace(descending=True), table.flip(0)
+    repeats = (table[1:] == table[:-1]).all(1)
+    if repeats.any():
+        first = int(repeats.nonzero()[0])
+        is_clamped = repeats[first:].all()
+        return form, table, first if first >= _FIRST_MERGE - 2 and not is_clamped else None
+    returns = (table[4:] == table[0]).all(1).nonzero()
+    period = int(returns[0]) + 4 if len(returns) else 0
+    if period and torch.equal(table[period:], table[:-period]):
+        return form._replace(period=period), table[:period], None
+    return form, table, None
+
+
+def _input_scale(probe: Probe, layout: Layout) -> float:
+    if not any(layout.reads_values) or layout.form is None or layout.form.main != "input":
+        return 1.0
+    index, large = layout.reads_values.index(True), 256
+    low, high = (probe.outputs(probe.filled(layout.shape, value)) for value in (0, large))
+    if not high or not high[index].isfinite().all():
+        raise Unexplained("its result is not its input plus a table")
+    measured = float((high[index].double() - low[index].double()).mean()) / large
+    root = math.sqrt(layout.shape[layout.form.channel_axis])
+    precision = max(torch.finfo(probe.first.dtype).eps, 1e-6)
+    return next((n for n in (1.0, root) if math.isclose(measured, n, rel_tol=precision)), float(f"{measured:.7g}"))

@@ -1,0 +1,223 @@
+"""Which formula, if any, made a table of position vectors."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from posenc import Sinusoidal, checks
+from posenc._stored_tables import rounding_of
+
+NEAR = 0.25  # a trained table this close to a sinusoid began as one
+_HEAD = 16  # rows that rule out most candidates, which spares building each in full
+_PRESET_OF_LAYOUT = {"interleaved": "paper", "sin_cos": "marian", "cos_sin": "diffusers_unet"}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What `identify` found.
+
+    Attributes:
+        convention: the name of a `Sinusoidal.preset`, `"wrong_frequencies"` or `"learned"`.
+        residual: the largest difference from the formula that fits, or else from the nearest sinusoid.
+        rounding: the narrowest dtype that holds every value exactly.
+        nearest: the name of that sinusoid's preset.
+        base: its base.
+        start: the position that the first row holds.
+        formula: with wrong frequencies, the formula that the table does follow, and the slip that gives it.
+    """
+
+    convention: str
+    residual: float
+    rounding: str
+    nearest: str
+    base: float
+    start: int
+    formula: str | None = None
+
+    @property
+    def is_sinusoid(self) -> bool:
+        return self.convention in Sinusoidal.PRESETS
+
+    def sinusoid(self, dim: int) -> Sinusoidal:
+        """The sinusoid that the table holds, or the nearest right one."""
+        return Sinusoidal.preset(self.nearest, dim, base=self.base, start=self.start)
+
+    def __str__(self) -> str:
+        name = self.nearest + (f" with base {self.base:g}" if self.base != 10000 else "")
+        name += f" from position {self.start}" if self.start else ""
+        if self.formula:
+            return f"wrong frequencies: {self.formula}"
+        if self.is_sinusoid:
+            return f"{name}, rounded to {self.rounding} (residual {self.residual:.1e})"
+        return f"learned, within {self.residual:.2g} of {name}" if self.residual < NEAR else "learned"
+
+
+class _Slip(NamedTuple):
+    """A mistaken exponent: `step · k / d` for the sine of pair `k`, and `(step · k + extra) / d` for its cosine."""
+
+    step: int
+    extra: int
+    cause: str
+    floored: bool = False
+
+    def exponents(self, pairs: Tensor, is_cosine: Tensor, dim: int) -> Tensor:
+        exponents = (self.step * pairs + self.extra * is_cosine).double() / dim
+        return exponents.floor() if self.floored else exponents
+
+    def formula(self, base: float) -> str:
+        division = "//" if self.floored else "/"
+        sine = f"{self.step}k{division}d"
+        cosine = f"({self.step}k+{self.extra}){division}d" if self.extra else sine
+        return f"sin(p / {base:g}^({sine})) and cos(p / {base:g}^({cosine})), where both should have 2k/d; {self.cause}"
+
+
+_SLIPS = (
+    _Slip(4, 0, "an index that already counts in twos is doubled"),
+    _Slip(4, 2, "each channel has its own frequency, and its index is doubled"),
+    _Slip(2, 1, "each channel has its own frequency"),
+    _Slip(2, 2, "each cosine has the next pair's frequency"),
+    _Slip(4, 1, "each channel has its own frequency, and an index that counts in twos is doubled"),
+    _Slip(2, 0, "integer division gives every pair the same frequency", floored=True),
+    _Slip(4, 0, "integer division leaves only two frequencies", floored=True),
+    _Slip(-2, 0, "the exponent has the wrong sign"),
+)
+
+
+def identify(table: Tensor) -> Identity:
+    """Name the sinusoid that a table holds, or the mistake in its frequencies, or say that it is learned.
+
+    The table is `(positions, dim)`, with or without a batch axis of size 1. It matches a formula if it differs by no
+    more than its rounding and float32 angles explain. A row of zeros for padding is passed over.
+
+    Examples:
+        >>> found = identify(Sinusoidal.preset("whisper", 64).table(100).half().float())
+        >>> found.convention, found.rounding
+        ('whisper', 'float16')
+        >>> identify(Sinusoidal(64, start=1).table(100)[:, None]).start
+        1
+        >>> identify(torch.randn(100, 64)).convention
+        'learned'
+    """
+    table = checks.floats("table", table).detach().cpu().double()
+    table = table.squeeze((0, 1)) if table.ndim == 3 else table
+    if table.ndim != 2 or min(table.shape) < 4:
+        raise ValueError(f"table must be (positions, dim), both at least 4, but has shape {tuple(table.shape)}")
+    if not table.isfinite().all():
+        raise ValueError("table holds NaN or infinity, so the checkpoint is damaged or its training diverged")
+    with torch.device("cpu"):
+        fit = _Fit(table)
+        return fit.slip() or fit.sinusoid()
+
+
+def with_options(sinusoid: Sinusoidal, **changes: Any) -> Sinusoidal:
+    return Sinusoidal(**sinusoid.get_options() | changes)
+
+
+class _Fit:
+    def __init__(self, table: Tensor) -> None:
+        self.table, self.dim = table, table.shape[1]
+        rounding = rounding_of(table)
+        self.rounding, self.epsilon = str(rounding).removeprefix("torch."), torch.finfo(rounding).eps
+        self.filled = table.any(1)
+        self.filled[2:] = True
+
+    def residual(self, exact: Tensor) -> float:
+        rows = len(exact)
+        return float((exact - self.table[:rows])[self.filled[:rows]].abs().max())
+
+    def tolerance(self, start: int, top_frequency: float = 1.0) -> float:
+        return self.epsilon / 2 + (len(self.table) + abs(start) + 4) * top_frequency * 2.0**-22
+
+    def sinusoid(self) -> Identity:
+        """The first candidate that fits, or else the nearest."""
+        nearest: list[tuple[float, str, Sinusoidal]] = []
+        for name, waves in self.candidates():
+            residual = self.residual(waves.table(min(len(self.table), _HEAD), dtype=torch.float64))
+            nearest.append((residual, name, waves))
+            if residual <= self.tolerance(waves.start):
+                residual = self.residual(waves.table(len(self.table), dtype=torch.float64))
+            if residual <= self.tolerance(waves.start):
+                return Identity(name, residual, self.rounding, name, waves.base, waves.start)
+        near = [entry for entry in nearest if entry[0] < NEAR] or nearest[:1]
+        least = min(residual for residual, _, _ in near)
+        name, waves = next(
+            entry[1:] for entry in near if entry[0] <= 1.5 * least + 1e-3
+        )  # of near equals, the likeliest
+        residual = self.residual(waves.table(len(self.table), dtype=torch.float64))
+        return Identity("learned", residual, self.rounding, name, waves.base, waves.start)
+
+    def candidates(self) -> Iterator[tuple[str, Sinusoidal]]:
+        """The likeliest first, since some conventions agree at even widths."""
+        names = [name for name in Sinusoidal.PRESETS if name != "whisper" or (self.filled.all() and self.dim % 2 == 0)]
+        usual = {name: Sinusoidal.preset(name, self.dim, start=0) for name in names}
+        yield from usual.items()
+        yield "fairseq", Sinusoidal.preset("fairseq", self.dim)
+        fitted = {name: self.fitted_base(waves) for name, waves in usual.items()}
+        bases = [(name, 10000.0) for name in names]
+        for digits in (1, 3, 12):  # freq_shift=1 equals freq_shift=0 with another base, so the rounder base decides
+            bases += [(name, float(f"{base:.{digits}g}")) for name, base in fitted.items() if 1 < base < 1e12]
+        for name, base in dict.fromkeys(bases):
+            start = self.fitted_start(Sinusoidal.preset(name, self.dim, base=base))
+            yield name, Sinusoidal.preset(name, self.dim, base=base, start=start)
+
+    def points(self, waves: Sinusoidal, rows: slice) -> Tensor:
+        """Each whole pair of these rows as a point on the unit circle."""
+        pairs, whole = len(waves.frequencies()), self.dim // 2
+        values = self.table[rows]
+        if waves.layout == "interleaved":
+            return torch.complex(values[:, 1::2], values[:, : 2 * whole : 2])
+        first, second = values[:, :whole], values[:, pairs : pairs + whole]
+        return torch.complex(second, first) if waves.layout == "sin_cos" else torch.complex(first, second)
+
+    def fitted_base(self, waves: Sinusoidal) -> float:
+        """The base that gives the middle pair of channels the speed at which it turns in the table."""
+        middle = self.dim // 4
+        points = self.points(waves, slice(2, 1024))[:, middle]
+        speed = (points[1:] * points[:-1].conj()).angle().mean()
+        return float(waves.base ** (speed.log() / waves.frequencies()[middle].log()))
+
+    def fitted_start(self, waves: Sinusoidal) -> int:
+        """Read one row like a clock: the slowest pair gives its position roughly, and each faster one refines it."""
+        angles = self.points(waves, slice(2, 3))[0].angle().tolist()
+        position = 0.0
+        for angle, frequency in reversed(list(zip(angles, waves.frequencies().tolist(), strict=False))):
+            position += math.remainder(angle - position * frequency, math.tau) / frequency
+        return round(position) - 2 if abs(position) < 2**31 else 0
+
+    def slip(self) -> Identity | None:
+        channels, half = torch.arange(self.dim), (self.dim + 1) // 2
+        layouts = {
+            "interleaved": (channels // 2, channels % 2 == 1),
+            "sin_cos": (channels % half, channels >= half),
+            "cos_sin": (channels % half, channels < half),
+        }
+        # A slip with its exponents doubled equals itself with another base, so the usual base is tried first.
+        for fit_base, slip, layout, start in itertools.product((False, True), _SLIPS, layouts, (0, 1)):
+            if fit_base and not slip.extra:  # with a free base, these are no mistakes that a table could show
+                continue
+            pairs, is_cosine = layouts[layout]
+            exponents = slip.exponents(pairs, is_cosine, self.dim)
+            base = self.base_under(exponents, is_cosine, start) if fit_base else 10000.0
+            frequencies = base**-exponents
+            for rows in (min(len(self.table), _HEAD), len(self.table)):
+                angles = torch.arange(start, start + rows)[:, None] * frequencies
+                residual = self.residual(torch.where(is_cosine, angles.cos(), angles.sin()))
+                if not residual <= min(NEAR, self.tolerance(start, float(frequencies.max()))):
+                    break
+            else:
+                preset = _PRESET_OF_LAYOUT[layout]
+                return Identity("wrong_frequencies", residual, self.rounding, preset, base, start, slip.formula(base))
+        return None
+
+    def base_under(self, exponents: Tensor, is_cosine: Tensor, start: int) -> float:
+        """The base, to two digits, that gives the middle sine its value at position 3. NaN if none does."""
+        sines = (~is_cosine).nonzero()[:, 0]
+        channel = sines[len(sines) // 2]
+        frequency = self.table[3 - start, channel].asin() / 3
+        base = float(f"{frequency ** (-1 / exponents[channel]):.2g}")
+        return base if 1 < base < 1e12 else math.nan

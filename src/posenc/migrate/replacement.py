@@ -1,0 +1,175 @@
+"""The module that takes a pasted one's place."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from posenc import Sinusoidal, checks
+from posenc._stored_tables import TableMismatchError, first_mismatch, rounding_of
+from posenc.migrate.form import REQUIRED, Axis, Form, Output
+
+
+class StoredTensor(NamedTuple):
+    """A tensor of the pasted module. One that the formula gives is described, and any other is kept in `values`."""
+
+    shape: tuple[int, ...]
+    in_checkpoint: bool
+    offset: int = 0  # the position of its first row
+    values: Tensor | None = None
+    matters: bool = True  # whether the module's result depended on it
+
+
+class Replacement(nn.Module):
+    """An exact `Sinusoidal` that is called as a pasted module was, and returns what it did. `posenc.replace` makes it.
+
+    It has no length limit. The old module's plain attributes are still there, and its table is made when it is read.
+
+    Attributes:
+        sinusoid: the formula, with the input scale.
+        dropout: an `nn.Dropout`.
+        save_table: whether `state_dict()` holds the old module's entries.
+    """
+
+    def __init__(self, sinusoid: Sinusoidal, form: Form, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.sinusoid, self.dropout = sinusoid, nn.Dropout(dropout)
+        self.save_table = False
+        self._form = form
+        self._stored: dict[str, StoredTensor] = {}
+        self.register_load_state_dict_pre_hook(_check_stored)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_write_stored)  # type: ignore[no-untyped-call]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._by_role(args, kwargs)
+        outputs = [self._output(output, given) for output in self._form.outputs]
+        if self._form.container is None:
+            return outputs[0]
+        return tuple(outputs) if self._form.container is tuple else outputs
+
+    def extra_repr(self) -> str:
+        arguments = ", ".join(argument.name for argument in self._form.arguments)
+        return f"({arguments}) -> {', '.join(output.kind for output in self._form.outputs)}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_stored", ()):
+            return self._stored_tensor(name)
+        return super().__getattr__(name)
+
+    def _by_role(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        arguments = self._form.arguments
+        names = [argument.name for argument in arguments]
+        if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
+            raise TypeError(f"forward takes {', '.join(names)}, but got {len(args)} by position and {list(kwargs)}")
+        given: dict[str, Any] = {}
+        for index, argument in enumerate(arguments):
+            value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default)
+            if value is REQUIRED:
+                raise TypeError(f"forward is missing its argument {argument.name}")
+            if value is not None:
+                given[argument.role] = value
+        first = given.get(self._form.main)
+        if self._form.ranks and checks.tensor(names[0], first).ndim not in self._form.ranks:
+            raise ValueError(
+                f"{names[0]} has {first.ndim} axes, but posenc.replace found this module to equal "  # type: ignore[union-attr]
+                f"the old one only for {' or '.join(map(str, self._form.ranks))}; reshape it"
+            )
+        return given
+
+    def _output(self, output: Output, given: dict[str, Any]) -> Tensor:
+        first = given[self._form.main]
+        dtype = self.sinusoid.buffer_dtype
+        if output.input_dtype:
+            dtype = first.dtype
+        elif output.kind != "table":
+            dtype = torch.promote_types(first.dtype, dtype)
+        if output.kind == "table":
+            result = self._table(output.axes, output.relative, given, dtype)
+        elif output.kind == "input":
+            result = first.to(dtype) * self.sinusoid.input_scale
+        else:
+            result = self._sum(first if first.dtype == dtype else first.to(dtype), given)
+        return self.dropout(result) if output.dropout else result
+
+    def _sum(self, x: Tensor, given: dict[str, Any]) -> Tensor:
+        form, offset = self._form, given.get("offset", 0)
+        is_counted = "positions" not in given and "position" not in given and not isinstance(offset, Tensor)
+        if is_counted and form.is_plain and form.channel_axis == -1:
+            return self.sinusoid(x, offset=offset)  # type: ignore[no-any-return]
+        checks.input_width(x.movedim(form.channel_axis, -1), self.sinusoid.dim)
+        table = self._table(form.sum_axes(x.ndim), False, given, torch.promote_types(x.dtype, torch.float32))
+        return (x.to(table.dtype) * self.sinusoid.input_scale + table).to(x.dtype)
+
+    def _table(self, axes: tuple[Axis, ...], relative: bool, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+        form, positions = self._form, self._positions(given, relative)
+        vectors = self.sinusoid.encode(positions if form.period is None else positions % form.period, dtype=dtype)
+        if form.blank is not None:
+            vectors = vectors.masked_fill(positions[..., None] == form.blank, 0)
+        if form.main == "positions":
+            sizes = [self.sinusoid.dim if a == "channels" else 1 if a is None else positions.shape[a] for a in axes]  # type: ignore[index]
+            return vectors.reshape(sizes) if axes else vectors
+        if positions.ndim != 1:
+            return vectors
+        named = [axis for axis in axes if isinstance(axis, str)]
+        vectors = vectors.T if named[0] == "channels" else vectors
+        vectors = vectors[tuple(slice(None) if isinstance(axis, str) else None for axis in axes)]
+        return vectors.repeat([given["input"].shape[axis] if isinstance(axis, int) else 1 for axis in axes])
+
+    def _positions(self, given: dict[str, Any], relative: bool) -> Tensor:
+        form, x = self._form, given.get("input")
+        if "positions" in given:
+            positions: Tensor = given["positions"]
+            return positions.float() if positions.dtype in (torch.float16, torch.bfloat16) else positions
+        if x is not None and form.padding_id is not None:
+            real = x != form.padding_id
+            return real.cumsum(form.seq_axis) * real - 1  # type: ignore[no-any-return]
+        length = given["length"] if x is None else x.shape[form.seq_axis]
+        device = self.sinusoid.default_device if x is None else x.device
+        positions = torch.arange(1 - length if relative else 0, length, device=device)
+        positions = positions.flip(0) if form.descending else positions
+        if "position" in given:
+            return torch.zeros_like(positions) + given["position"]  # type: ignore[no-any-return]
+        offset = given.get("offset", 0)
+        if isinstance(offset, Tensor):
+            offset = offset.reshape(()) if offset.numel() == 1 else offset[..., None]
+        return positions + offset  # type: ignore[no-any-return]
+
+    def _stored_tensor(self, key: str) -> Tensor:
+        stored, sinusoid = self._stored[key], self.sinusoid
+        if stored.values is not None:
+            return stored.values.to(sinusoid.default_device)
+        rows = torch.Size(stored.shape).numel() // sinusoid.dim
+        return sinusoid.table(rows, offset=stored.offset, dtype=sinusoid.buffer_dtype).view(stored.shape)
+
+    def _problem_with(self, key: str, loaded: Tensor) -> str | None:
+        stored = self._stored[key]
+        if stored.values is None:
+            table = loaded.squeeze((0, 1)) if loaded.ndim == 3 else loaded
+            if table.shape[1:] != (self.sinusoid.dim,):
+                return f"expected {stored.shape}, with any number of rows"
+            return first_mismatch(table, self.sinusoid, stored.offset)
+        if not stored.matters:
+            return None
+        if loaded.shape != stored.shape:
+            return f"expected {stored.shape}"
+        old, new = stored.values.cpu().double(), loaded.cpu().double()
+        rounding = max(torch.finfo(rounding_of(values)).eps for values in (old, new))
+        drift = max(stored.shape, default=1) * 2.0**-22 if len(stored.shape) > 1 else 2.0**-22
+        return None if torch.allclose(new, old, rounding, drift) else "its values differ from the replaced module's"
+
+
+def _check_stored(module: Replacement, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    for key in module._stored:
+        if prefix + key in state_dict:
+            loaded = checks.tensor(prefix + key, state_dict.pop(prefix + key)).detach()
+            if problem := module._problem_with(key, loaded):
+                raise TableMismatchError(
+                    f"cannot load {prefix + key!r} of shape {tuple(loaded.shape)}: {problem}. It is not what the "
+                    "replaced module held, so load this checkpoint first and call posenc.replace afterwards"
+                )
+
+
+def _write_stored(module: Replacement, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    for key, stored in module._stored.items():
+        if module.save_table and stored.in_checkpoint:
+            state_dict[prefix + key] = module._stored_tensor(key)

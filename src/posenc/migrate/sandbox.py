@@ -1,0 +1,102 @@
+"""Running a user's module so that it leaves no trace."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from posenc._ops.torch_compat import eager_only, tree_leaves, tree_map_only
+
+_LOOKUPS = {nn.functional.embedding, torch.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def cloned(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters, buffers and tensor attributes, without those of its children."""
+    found = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False)) | vars(module)
+    return {name: value for name, value in found.items() if is_plain(value)}
+
+
+def all_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {
+        joined(path, name): tensor
+        for path, child in module.named_modules()
+        for name, tensor in own_tensors(child).items()
+    }
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Sandbox:
+    """Remembers a module's attributes and tensors, and puts them back after each `with sandbox.run():`.
+
+    Forward passes extend tables, fill caches, renormalise embeddings and count calls, in eval mode too.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        containers: list[Any] = [vars(child) for child in module.modules()]
+        containers += [value for held in containers for value in held.values() if isinstance(value, (dict, list, set))]
+        self._containers = [(container, container.copy()) for container in containers]
+        tensors = {id(tensor): tensor for tensor in all_tensors(module).values()}.values()
+        self._tensors = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
+        self.devices = {tensor.device for tensor in tensors}
+
+    @contextmanager
+    def run(self, devices: set[torch.device], *, training: bool = False) -> Iterator[None]:
+        """Every run starts from the same random state, which is that of the caller."""
+        accelerators = [device for device in self.devices | devices if device.type != "cpu"]
+        with ExitStack() as stack:
+            stack.callback(self._restore)
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            kind = accelerators[0].type if accelerators else "cpu"
+            stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(eager_only())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            if accelerators:
+                stack.enter_context(_CheckedLookups())
+            for child in self.module.modules():
+                child.training = training
+            yield
+
+    def _restore(self) -> None:
+        for container, content in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for tensor, data, values in self._tensors:
+            if not tensor.is_set_to(data):
+                tensor.data = data
+            if not torch.equal(data.cpu(), values):
+                data.copy_(values)
+
+
+class _CheckedLookups(TorchFunctionMode):
+    """Try each lookup on the CPU first. On a GPU an index out of range is an assert that ruins the whole process."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LOOKUPS and len(tensors_in((args, kwargs))) > 1:
+            func(*tree_map_only(Tensor, Tensor.cpu, args), **tree_map_only(Tensor, Tensor.cpu, kwargs or {}))
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,178 @@
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import posenc
+from posenc.compat import TableMismatchError
+from posenc.migrate import Replacement
+from tests.migrate import pasted
+from tests.migrate.pasted import DIM, LIMIT, PATH, SOUND, Model, Stored, table
+from tests.migrate.test_audit import tokens
+from tests.oracle import close
+
+DRIFT = 1e-4  # of float32 angles below LIMIT, through one layer
+
+
+def replaced(model, *example, **options):
+    """The model as it was, and the audit of replacing it."""
+    original = copy.deepcopy(model)
+    audit = posenc.replace(model, example or (tokens(),), **options)
+    assert (audit.replaced, type(model.module)) == ((PATH,), Replacement), audit
+    return original, audit
+
+
+def assert_same_model(model, original, example):
+    for training in (False, True):
+        results = []
+        for one in (model, original):
+            torch.manual_seed(1)
+            results.append(one.train(training)(example))
+        close(*results, DRIFT)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_each_kind_is_replaced(name):
+    model = SOUND[name]()
+    original, audit = replaced(model, save_table=True)
+    assert audit.findings[0].problems == ()
+    assert_same_model(model, original, tokens(2, 60))
+    model.load_state_dict(original.state_dict())
+    original.load_state_dict(model.state_dict())
+    assert_same_model(model, original, tokens(1, 1))
+    assert model(tokens(1, LIMIT + 9)).isfinite().all()
+
+
+@pytest.mark.parametrize("name", sorted(SOUND.keys() - {"direct forward", "offset", "position ids"}))
+def test_the_line_of_python_equals_the_module(name):
+    model, ids = SOUND[name]().eval(), tokens()
+    function = eval(posenc.audit(model, (ids,)).findings[0].python)
+    function = function.eval() if isinstance(function, nn.Module) else function
+    close(model.use(function, ids, model.tokens(ids)), model.use(model.module, ids, model.tokens(ids)), DRIFT)
+
+
+COMBINATIONS = itertools.product(("1Ld", "L1d", "Ld"), ("buffer", "unsaved", "frozen", "attribute"))
+
+
+@pytest.mark.parametrize(("index", "combination"), list(enumerate(COMBINATIONS)))
+def test_tables_of_any_shape_name_and_storage(index, combination):
+    (shape, storage), batch_first = combination, index % 3 != 1
+    options = {"scale": (1.0, DIM**0.5, 2.5)[index % 3], "dropout": 0.1 * (index % 2), "batch_first": batch_first}
+    model = Model(Stored(table(), shape, "positions_", storage, **options), batch_first=batch_first)
+    original, _ = replaced(model, batch_dim=int(not batch_first))
+    assert_same_model(model, original, tokens(40, 40))
+    model.load_state_dict(original.state_dict())
+    assert [key for key in model.state_dict() if key.startswith(PATH)] == []
+    close(model.module.positions_, original.module.positions_, DRIFT)
+    assert model.module.d_model == DIM
+
+
+def test_the_signature_stays():
+    model, x = SOUND["offset"](), torch.randn(2, 4, DIM)
+    original, _ = replaced(model)
+    for args, kwargs in (((x,), {}), ((x, 5), {}), ((), {"start": 5, "x": x, "mask": 3})):
+        close(model.module(*args, **kwargs), original.module(*args, **kwargs), DRIFT)
+    with pytest.raises(TypeError, match="takes x, start, mask"):
+        model.module(x, offset=5)
+    with pytest.raises(TypeError, match="missing its argument x"):
+        model.module()
+    with pytest.raises(ValueError, match="x has 4 axes, .* only for 3"):
+        model.module(x[None])
+
+
+def test_arguments_that_the_example_never_used():
+    x, ids = torch.randn(2, 1, DIM), torch.tensor([[7, 7, 1, 2], [1, 2, 3, 7]])
+    for name, args in (("step", (x, 9)), ("skips padding", (ids,))):
+        model = SOUND[name]()
+        original, _ = replaced(model, tokens() % 5)
+        close(model.module(*args), original.module(*args), DRIFT)
+
+
+def test_a_module_for_one_length():
+    model = Model(pasted.OneLength(table(9)))
+    original, audit = replaced(model)
+    assert audit.findings[0].max_length == 9
+    assert_same_model(model, original, tokens())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_dtypes(dtype):
+    x = torch.randn(2, 5, DIM)
+    for make in (lambda: Model(Stored(scale=4.0)), SOUND["table alone"]):
+        cast, later = make().to(dtype), make()
+        original, _ = replaced(cast)
+        unchanged, _ = replaced(later)
+        assert later.module(x.to(dtype)).dtype == unchanged.module(x.to(dtype)).dtype  # as under autocast
+        for model in (cast, later.to(dtype)):
+            torch.testing.assert_close(model.module(x.to(dtype)), original.module(x.to(dtype)), atol=0.02, rtol=0.02)
+
+
+def test_checkpoints_are_checked():
+    model, key = Model(Stored(shape="L1d")), f"{PATH}.pe"
+    state = replaced(model)[0].state_dict()
+    for good in (table(5000)[:, None], table().half()[:, None]):
+        model.load_state_dict(state | {key: good})
+    for bad in (table(base=500)[:, None], torch.randn(LIMIT, 1, DIM), table(dim=8)):
+        with pytest.raises(TableMismatchError, match=f"'{key}'.*call posenc.replace afterwards"):
+            model.load_state_dict(state | {key: bad}, strict=False)
+    model = SOUND["positions"]()
+    state = replaced(model)[0].state_dict()
+    with pytest.raises(TableMismatchError, match="inv_freq"):
+        model.load_state_dict(state | {f"{PATH}.inv_freq": torch.ones(DIM // 2)})
+    model = SOUND["skips padding"]()
+    model.load_state_dict(replaced(model)[0].state_dict() | {f"{PATH}.dtype_holder": torch.tensor([torch.nan])})
+
+
+def test_a_shared_module_its_hooks_and_its_mode_carry_over():
+    model = Model(Stored(dropout=0.5), lambda module, ids, x: module(module(x))).eval()
+    model.alias = model.module
+    handle = model.module.register_forward_hook(lambda module, args, result: result * 2)
+    replaced(model)
+    assert (model.alias, model.module.training, model.module.dropout.training) == (model.module, False, False)
+    x = torch.zeros(1, 4, DIM)
+    close(model.module(x)[0], table(4) * 2, DRIFT)
+    handle.remove()
+    close(model.module(x)[0], table(4), DRIFT)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda module, ids, x: module(x) + isinstance(module, Stored) * x, "output differs"),
+        (lambda module, ids, x: module(module.drop(x)), "no attribute 'drop'"),
+    ],
+)
+def test_a_model_that_would_change_is_put_back(use, message):
+    model = Model(Stored(), use)
+    modules = list(model.modules())
+    with pytest.raises(RuntimeError, match=f"as it was, because with {PATH} replaced: .*{message}"):
+        posenc.replace(model, (tokens(),))
+    assert list(model.modules()) == modules
+
+
+def test_the_module_alone_and_a_second_call():
+    with pytest.raises(ValueError, match="is itself the position module"):
+        posenc.replace(Stored(), (torch.zeros(2, 5, DIM),))
+    model = Model(Stored())
+    replaced(model)
+    again = posenc.replace(model, (tokens(),))
+    assert ([found.kind for found in again.findings], again.replaced, again.problems) == (["posenc"], (), ())
+
+
+@pytest.mark.parametrize("name", ["base", "periodic", "table alone", "skips padding", "relative", "frozen lookup"])
+def test_a_replaced_model_pickles_copies_compiles_and_exports(name):
+    model, ids = SOUND[name]().eval(), tokens(2, LIMIT + 9)
+    original, _ = replaced(model)
+    torch.save(model, file := io.BytesIO())
+    torch.compiler.reset()
+    length = torch.export.Dim("length", max=10_000)
+    twins = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    for twin in twins:
+        twin.load_state_dict(original.state_dict())
+    twins.append(torch.compile(model, fullgraph=True, backend="eager"))
+    twins.append(torch.export.export(model, (tokens(2, 5),), dynamic_shapes=({1: length},)).module())
+    for twin in twins:
+        close(twin(ids), model(ids), 1e-5)
