@@ -7,6 +7,7 @@ validation:
 nav:
   - index.md
   - why-positions.md
+  - migration.md
   - wiring.md
   - choosing.md
   - Schemes: [additive.md, rotary.md, biases.md, grids.md]

@@ -6,9 +6,10 @@ import runpy
 import pytest
 import torch
 
+from tests.migrate.pasted import Model, Stored, table
 from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
-BLOCK = re.compile(r"(<!-- needs a GPU -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"(?:<!-- needs ([\w ]+) -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 #: For each example, what to pick out of its output, and what must be true of that.
 EXPECTED = {
@@ -32,8 +33,10 @@ EXPECTED = {
 def test_page(page, tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "page"}
-    for needs_gpu, code in BLOCK.findall(PAGES[page]):
-        if not needs_gpu or torch.cuda.is_available():
+    for needs, code in BLOCK.findall(PAGES[page]):
+        if needs == "your model":
+            namespace |= {"model": Model(Stored(table(dim=128)), dim=128), "example_tokens": torch.arange(8)[None]}
+        if needs != "a GPU" or torch.cuda.is_available():
             exec(compile(code, page.name, "exec"), namespace)
 
 

@@ -73,6 +73,23 @@ def test_a_module_with_views_of_its_weights():
     assert all(gradient.any() for gradient in torch.autograd.grad(twin(X).sum(), views))
 
 
+def test_hooks_are_shared():
+    source, target, x = nn.Identity(), nn.Identity(), torch.ones(1, requires_grad=True)
+    source.register_forward_pre_hook(lambda module, args, kwargs: ((args[0] + 1,), kwargs), with_kwargs=True)
+    source.register_forward_hook(lambda module, args, result: result * 3)
+    source.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 5,))
+    torch_compat.share_hooks(source, target)
+    assert (target(x).item(), torch.autograd.grad(target(x), x)[0].item()) == (6, 15)
+
+
+def test_trees_and_eager_only():
+    assert torch_compat.tree_leaves(torch_compat.tree_map_only(int, abs, {"a": [-1, ("b",)]})) == [1, "b"]
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with torch_compat.eager_only():
+        assert torch.equal(compiled(X), X)
+    assert torch.equal(compiled(X), X + 1)
+
+
 def test_a_module_hears_of_conversions():
     class Listening(torch_compat.ConvertedModule):
         def _on_conversion(self, convert):

@@ -30,11 +30,11 @@ def by_channel(exponent, length=LIMIT):
 class Model(nn.Module):
     """`use(self, tokens, x)` says how the position module, `deep.inner[0]`, is called."""
 
-    def __init__(self, module, use=None, batch_first=True):
+    def __init__(self, module, use=None, batch_first=True, dim=DIM):
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, DIM)
+        self.tokens = nn.Embedding(VOCABULARY, dim)
         self.deep = nn.ModuleDict({"inner": nn.ModuleList([module])})
-        self.layer = nn.TransformerEncoderLayer(DIM, 2, 16, batch_first=batch_first)
+        self.layer = nn.TransformerEncoderLayer(dim, 2, 16, batch_first=batch_first)
         self.use = use or call
 
     @property

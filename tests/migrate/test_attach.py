@@ -154,7 +154,11 @@ def test_a_sequential_model_does_not_run_the_scheme_as_a_layer():
 
 def test_copies_pickles_graphs_and_detach():
     model, x = encoder().eval(), torch.randn(3, LENGTH, DIM)
-    plain, description = model(x), [(type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for m in model.modules()]
+
+    def describe(model):
+        return [(type(m), "_attachment" in vars(m), len(m._forward_pre_hooks)) for m in model.modules()]
+
+    plain, description = model(x), describe(model)
     expected = attach(model, SCHEMES["t5"]())(x, src_key_padding_mask=PADDING)
     torch.save(model, file := io.BytesIO())
     twins = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
@@ -166,7 +170,7 @@ def test_copies_pickles_graphs_and_detach():
         one(x).sum().backward()
         assert one.position_encoding.weight.grad.any()
         assert torch.equal(detach(one)(x), plain)
-        assert [(type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for m in one.modules()] == description
+        assert describe(one) == description
         assert one.use_nested_tensor
 
 

@@ -169,6 +169,23 @@ def test_whether_the_model_sees_order(ids, padding):
     assert problems(posenc.attach(Classifier(nn.Identity()), posenc.Rotary(DIM // 2))) == ()
 
 
+def test_what_is_known_of_modules_that_cannot_be_replaced():
+    whole = pasted.variant(lambda self, x: self.rows.repeat(len(x), 1, 1))
+    whole.rows = nn.Parameter(torch.randn(9, DIM))
+    assert only_finding(Model(whole, pasted.add_result)).kind == "learned"
+
+    wrong = by_channel(lambda c: c / DIM, 9)
+    resampled = pasted.variant(
+        lambda self, x: x + nn.functional.interpolate(wrong.T[None], x.size(1), mode="linear").mT
+    )
+    assert only_finding(Model(resampled)).problems == ("wrong_frequencies",)
+
+    with_tokens = pasted.variant(lambda self, ids: self.words(ids) + self.pe[:, : ids.size(1)])
+    with_tokens.words, with_tokens.pe = nn.Embedding(pasted.VOCABULARY, DIM), table(base=100)[None]
+    found = only_finding(Model(with_tokens, lambda module, ids, x: module(ids)))
+    assert (found.kind, found.convention.base, "k/d and not 2k/d" in found.notes[-1]) == ("unexplained", 100, True)
+
+
 def test_a_model_with_a_fixed_batch_size_and_one_without_a_batch():
     def use(module, ids, x):
         return module(x.view(3, 9, DIM))
@@ -195,6 +212,7 @@ def test_ordinary_modules_are_no_findings():
         def forward(self, ids):
             return self.table(ids) * 4
 
+    assert posenc.audit(nn.Sequential(nn.Embedding(4, DIM)), (tokens() % 4,)).findings == ()
     model = nn.Sequential(Words(), Norm(), nn.GRU(DIM, DIM, batch_first=True))
     for frozen in (False, True):
         audit = posenc.audit(model.requires_grad_(not frozen), (tokens(),))
@@ -211,6 +229,7 @@ def test_nothing_is_changed():
 
     model, ids, cache = Restless(pasted.Growing()), tokens(), []
     model.history, model.tokens.max_norm = [], 1.0
+    model.config = type("Frozen", (dict,), {"update": None, "clear": None})(depth=1)
     model.register_buffer("calls", torch.zeros(()))
     model.layer.eval()
     model.module.register_forward_hook(lambda *arguments: None)

@@ -18,7 +18,8 @@ from posenc.migrate.replacement import Replacement
 from posenc.migrate.report import Audit, Convention, Finding, Problem
 from posenc.migrate.sandbox import all_tensors, joined, own_tensors, tensors_in
 
-_NOT_ALONE = "A larger module uses this table itself. Move it into a module of its own, and posenc.replace can take it."
+_NOT_ALONE = "This table stays, since replace swaps only modules that do nothing but add or return such a table."
+_BASE_100 = "Base 100 is also what base 10000 gives if the exponent is k/d and not 2k/d. Check that it is meant."
 
 
 def audit(
@@ -147,6 +148,7 @@ class _Search:
         replacement = None if details else fit.replacement
         notes = [f"{fit.reason[0].upper()}{fit.reason[1:]}."] if fit.reason else []
         notes += [wording.in_words(fit.form)] if fit.form and fit.kind != "unexplained" else []
+        notes += [_BASE_100] if sinusoid and sinusoid.base == 100 else []
         notes += _lost_methods(module) if replacement is not None else []
         python = wording.in_python(form, meant, fit.dropout) if meant and fit.kind == "sinusoid" else None
         saved = [tensor for key, tensor in self.saved.items() if key.startswith(f"{path}." if path else "")]
@@ -230,8 +232,9 @@ def _counts_along(ids: Any, axes: list[int]) -> bool:
 
 
 def _merged(fit: Fit, tables: list[Fit]) -> Fit:
-    """An unexplained module's tables may still show a fault."""
+    """An unexplained module's tables may still show a convention, or a fault."""
     for table in tables:
+        fit.sinusoid, fit.max_length = fit.sinusoid or table.sinusoid, fit.max_length or table.max_length
         fit.details |= table.details
     return fit
 

@@ -17,7 +17,7 @@ from posenc.migrate.probing import Layout, Probe, Unexplained
 from posenc.migrate.recording import Call
 from posenc.migrate.replacement import Replacement
 from posenc.migrate.report import Kind, Problem
-from posenc.migrate.sandbox import all_tensors
+from posenc.migrate.sandbox import all_tensors, tensors_in
 
 _FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
 
@@ -50,6 +50,8 @@ def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
         fit.form = layout.form
         return _fit_table(probe, layout, fit)
     except Unexplained as reason:
+        if _returns_a_trained_table(probe):
+            return Fit("learned", reason="it returns its whole table")
         return dataclasses.replace(fit, kind="unexplained", replacement=None, reason=str(reason))
 
 
@@ -90,10 +92,11 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     assert fit.form is not None
     weights = dict(probe.module.named_parameters())
     sample = layout.table(layout.shape[layout.rows_axis])
+    is_waves = sample is not None and _could_be_waves(sample[-2:]) and not torch.equal(sample, sample.round())
+    if fit.form.main == "positions" and not is_waves:
+        return None  # a table of tokens, or a one-hot code
     if sample is None:
         raise Unexplained("the size of its result does not follow its input")
-    if fit.form.main == "positions" and (not _could_be_waves(sample[-2:]) or torch.equal(sample, sample.round())):
-        return None  # a table of tokens, or a one-hot code
     table, fit.max_length = layout.longest()
     trainable = [name for name, weight in weights.items() if weight.requires_grad]
     if any(weights[name].numel() >= table.numel() for name in trainable):
@@ -106,6 +109,7 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     if found.convention == "learned" and not (merged and found.residual < NEAR):
         if any(weight.numel() >= table.numel() for weight in weights.values()):
             return None if fit.form.main == "positions" else _learned(probe, layout, fit)
+        fit.details |= _slip_on_the_example(probe, layout)
         raise Unexplained(f"it has a trainable {trainable[0]}" if trainable else _no_formula(found))
     seq_dim = -2 if fit.form.seq_axis is None else fit.form.seq_axis
     fit.sinusoid = with_options(
@@ -136,6 +140,24 @@ def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
         raise Unexplained("it has a learned table, and does more than add it")
     fit.kind = "learned"
     return fit
+
+
+def _returns_a_trained_table(probe: Probe) -> bool:
+    results = tensors_in(probe.run(probe.calls[0]))
+    tables = [weight.squeeze() for weight in probe.module.parameters() if weight.requires_grad]
+    return any(
+        table.ndim == 2 and x.shape[-2:] == table.shape and bool((x == table).all())
+        for x in results
+        for table in tables
+    )
+
+
+def _slip_on_the_example(probe: Probe, layout: Layout) -> dict[Problem, str]:
+    """A module may follow a formula at the example's length, and rescale its positions at any other."""
+    length = probe.first.shape[layout.rows_axis] if isinstance(probe.first, Tensor) else probe.first
+    table = layout.table(length)
+    found = None if table is None else stored_identity(table)
+    return {"wrong_frequencies": found.formula} if found and found.formula else {}
 
 
 def _no_formula(found: Identity) -> str:

@@ -28,7 +28,7 @@ class Probe:
 
     def __init__(self, module: nn.Module, calls: Sequence[Call]) -> None:
         self.module, self.calls, self.sandbox = module, calls, Sandbox(module)
-        self.defaults = _parameters(module, calls)
+        self.defaults = _defaults(module, calls)
         self.example = self.named(calls[0])
         self.first: Any = next(iter(self.example.values()), None)
         self.devices = {tensor.device for tensor in tensors_in(calls)}
@@ -237,7 +237,7 @@ def _varied_axes(x: Tensor) -> list[int]:
     return [axis for axis in range(x.ndim) if (x - x.narrow(axis, 0, 1)).abs().max() > noise]
 
 
-def _parameters(module: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
+def _defaults(module: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
     """The default of each parameter of `forward`. Of `**kwargs`, only those that the model was seen to pass."""
     parameters = inspect.signature(module.forward).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}

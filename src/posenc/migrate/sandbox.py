@@ -1,5 +1,6 @@
 """Running a user's module so that it leaves no trace."""
 
+import operator
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ class Sandbox:
         self.module = module
         containers: list[Any] = [vars(child) for child in module.modules()]
         containers += [value for held in containers for value in held.values() if isinstance(value, (dict, list, set))]
-        self._containers = [(container, container.copy()) for container in containers]
+        self._containers = [(container, _content(container)) for container in containers]
         tensors = {id(tensor): tensor for tensor in all_tensors(module).values()}.values()
         self._tensors = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
         self.devices = {tensor.device for tensor in tensors}
@@ -84,13 +85,21 @@ class Sandbox:
 
     def _restore(self) -> None:
         for container, content in self._containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            now = _content(container)
+            if len(now) != len(content) or any(map(operator.is_not, now, content)):
+                container.clear()
+                items = zip(content[::2], content[1::2], strict=True) if isinstance(container, dict) else content
+                (container.extend if isinstance(container, list) else container.update)(items)
         for tensor, data, values in self._tensors:
             if not tensor.is_set_to(data):
                 tensor.data = data
             if not torch.equal(data.cpu(), values):
                 data.copy_(values)
+
+
+def _content(container: Any) -> list[Any]:
+    """A dict's keys and values in turn, or the items of a list or a set."""
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
 
 
 class _CheckedLookups(TorchFunctionMode):
