@@ -32,8 +32,10 @@ class AnglesIn16Bits(Sound):
 
 
 class AnglesByMatmul(Sound):
-    def encode(self, positions, *, dtype=None):
-        return (positions[..., None].to(dtype) @ self.rates[None].to(dtype)).sin()
+    def forward(self, x, positions=None, *, offset=0):
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        positions = posenc.functional.token_positions(x, positions, offset=offset)
+        return (x + (positions[..., None].to(dtype) @ self.rates[None].to(dtype)).sin()).to(x.dtype)
 
 
 class IgnoresOffset(Sound):
@@ -128,7 +130,30 @@ class LoopsOverTokens(Sound):
         return super().forward(torch.stack([x[:, n] for n in range(x.shape[1])], 1), positions, offset=offset)
 
 
+class CountsIn16Bits(Sound):
+    def forward(self, x, positions=None, *, offset=0):
+        positions = posenc.functional.token_positions(x, positions, offset=offset)
+        return super().forward(x, positions.to(x.dtype).double())
+
+
+class DropsTheMask(Sound):
+    def attend(self, q, k, v, positions=None, *, causal=False, **options):
+        return super().attend(q, k, v, causal=causal)
+
+
+class LearnsInFloat32(Sound):
+    def __init__(self, model):
+        super().__init__(model)
+        self.mix = nn.Linear(model.dim, model.dim)
+
+    def encode(self, positions, *, dtype=None):
+        waves = super().encode(positions, dtype=dtype).float()
+        return nn.functional.linear(waves, self.mix.weight.float(), self.mix.bias.float()).to(dtype)
+
+
 FAULTS = [
+    (CountsIn16Bits, "dtypes", "past position 256"),
+    (DropsTheMask, "masks", "with later keys masked"),
     (Promotes, "dtypes", "is torch.float32 for input in torch.float64"),
     (AnglesIn16Bits, "dtypes", "in torch.float16, and in float64"),
     (AnglesByMatmul, "dtypes", "under autocast"),
@@ -167,6 +192,7 @@ def test_a_sound_scheme_passes_and_the_random_state_is_kept():
     state = torch.get_rng_state()
     with torch.no_grad():
         check_encoding(Local)
+        check_encoding(LearnsInFloat32, model=SMALL, skip=["compile"])
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -4,6 +4,7 @@ Below, `r` is the rotated width and `θ_k = base^(−2k/r)` is the frequency of 
 gives the frequencies of the transformers rule of the same name.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -45,11 +46,12 @@ class Scaling:
         """Whether the frequencies must be worked out again for each length."""
         if self.depends_on_length or type(self).__module__ == __name__:
             return self.depends_on_length
+        if len(inspect.signature(self.frequencies).parameters) == 2:
+            return False
         try:
-            self.frequencies(dim, base, _UnusableLength())  # type: ignore[arg-type]
+            return list(self.frequencies(dim, base, _UnusableLength())) != list(self.frequencies(dim, base, 2**31))  # type: ignore[arg-type]
         except Exception:  # any other fault is raised again by the next call, which has a real length
             return True
-        return False
 
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
         return theta

@@ -1,5 +1,6 @@
 """The promises that every scheme must keep, as a check for your own. It needs no test framework."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -31,8 +32,9 @@ def check_encoding(
 ) -> None:
     """Raise an `AssertionError` that names each promise that a scheme breaks in `embed`, `rotate` or `attend`.
 
-    It compares a scheme with itself, so test the formula's values separately. It uses eval mode, positions below 96,
-    and coordinates below 4 on a grid. The `"compile"` check clears the caches of `torch.compile`.
+    It compares a scheme with itself, so test the formula's values separately. It uses eval mode, positions below 96
+    (on the CPU also near 300, if the scheme takes them), and coordinates below 4 on a grid.
+    The `"compile"` check clears the caches of `torch.compile`.
 
     Args:
         make: a factory, as for `posenc.register`. It is called many times.
@@ -118,6 +120,10 @@ def _dtypes(harness: _Harness) -> None:
         results = (reference if dtype == torch.float64 else hooks)(inputs, positions)
         _require_dtype(results, dtype)
         _compare(results, reference([x.double() for x in inputs], positions), f"in {dtype}, and in float64")
+    with contextlib.suppress(ValueError, IndexError):  # a scheme may refuse positions that it cannot encode
+        inputs, far = harness.inputs(dtype=torch.bfloat16), positions + (300 if harness.device.type == "cpu" else 0)
+        expected = reference([x.double() for x in inputs], far)
+        _compare(hooks(inputs, far), expected, "in torch.bfloat16 past position 256, and in float64", slack=4)
     inputs = harness.inputs()
     with torch.autocast(harness.device.type, torch.bfloat16):
         results = hooks(inputs, positions)[:3]  # attend follows autocast, as SDPA does
@@ -156,11 +162,32 @@ def _per_row_positions(harness: _Harness) -> None:
         _compare([result[row, None] for result in together], alone, f"for row {row} in a batch, and alone")
 
 
+def _masks(harness: _Harness) -> None:
+    hooks, (_, q, k, v) = harness.build(), harness.inputs()
+    encoding, positions = hooks.encoding, hooks.place(torch.tensor(_ROWS), 5)
+    assert positions is not None
+
+    def attend(tokens: slice, **options: Any) -> Tensor:
+        return encoding.attend(q[:, :, tokens], k[:, :, tokens], v[:, :, tokens], positions[:, tokens], **options)
+
+    is_early = torch.arange(5) < 3
+    pairs = {
+        "with later keys masked": (attend(slice(5), mask=is_early.expand(2, 5))[:, :, :3], attend(slice(3))),
+        "as a second document": (attend(slice(5), documents=is_early.long())[:, :, 3:], attend(slice(3, 5))),
+        "with causal=True": (attend(slice(5), causal=True), attend(slice(5), mask=torch.ones(1, 1, 5, 5).tril() > 0)),
+    }
+    for when, (result, expected) in pairs.items():
+        _compare([result], [expected], f"{when}, and on those keys alone", names=_RESULTS[-1:])
+
+
 def _no_state(harness: _Harness) -> None:
     fresh, used, other = harness.build(), harness.build(), harness.build(seed=1)
     weights = dict(fresh.encoding.named_parameters(remove_duplicate=False))
     if saved := [name for name in fresh.encoding.state_dict() if name not in weights]:
-        raise AssertionError(f"state_dict() holds {saved[0]}, which is not learned; use register_constant")
+        raise AssertionError(
+            f"state_dict() holds {saved[0]}, which is not learned; use register_constant, "
+            "or nn.Parameter(requires_grad=False) for random values"
+        )
     inputs = harness.inputs()
     given = [x.clone() for x in inputs]
     expected = [result.clone() for result in fresh(given)]
@@ -234,15 +261,22 @@ def _gradients(harness: _Harness) -> None:
         x.requires_grad_()
     gradients = torch.autograd.grad(loss(), list(tensors.values()), materialize_grads=True)
     for (name, tensor), gradient in zip(tensors.items(), gradients, strict=True):
-        direction, centre, losses = torch.randn_like(tensor), tensor.detach().clone(), []
-        with torch.no_grad():
-            for step in (1e-7, -1e-7, 0):
-                tensor.copy_(centre + step * direction)
-                losses.append(float(loss()))
-        measured, claimed = (losses[0] - losses[1]) / 2e-7, float((gradient * direction).sum())
-        if not math.isclose(measured, claimed, rel_tol=1e-4, abs_tol=1e-4):
+        direction, centre = torch.randn_like(tensor), tensor.detach().clone()
+        claimed, slopes = float((gradient * direction).sum()), []
+        for step in (1e-7, 1e-4, 1e-3):  # the larger steps are for a formula that works in float32 regardless
+            losses = []
+            with torch.no_grad():
+                for sign in (1, -1):
+                    tensor.copy_(centre + sign * step * direction)
+                    losses.append(float(loss()))
+                tensor.copy_(centre)
+            slopes.append((losses[0] - losses[1]) / (2 * step))
+            tolerance = 1e-4 if step == 1e-7 else 1e-2
+            if math.isclose(slopes[-1], claimed, rel_tol=tolerance, abs_tol=1e-4):
+                break
+        else:
             raise AssertionError(
-                f"autograd gives {name} a slope of {claimed:.6g}, but finite differences {measured:.6g}"
+                f"autograd gives {name} a slope of {claimed:.6g}, but finite differences {slopes[0]:.6g}"
             )
 
 
@@ -271,13 +305,21 @@ def _require_dtype(results: Sequence[Tensor], dtype: torch.dtype) -> None:
             raise AssertionError(f"{name} is {result.dtype} for input in {dtype}")
 
 
-def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], when: str, *, exact: bool = False) -> None:
+def _compare(
+    results: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    when: str,
+    *,
+    exact: bool = False,
+    slack: float = 1,
+    names: Sequence[str] = _RESULTS,
+) -> None:
     """Unless `exact`, allow for float32 arithmetic and one rounding to the result's dtype."""
-    for name, result, wanted in zip(_RESULTS, results, expected, strict=False):
+    for name, result, wanted in zip(names, results, expected, strict=False):
         if result.shape != wanted.shape:
             raise AssertionError(f"{name} has shapes {tuple(result.shape)} and {tuple(wanted.shape)} {when}")
         size, epsilon = wanted.detach().abs().double(), torch.finfo(result.dtype).eps
-        allowed = _FLOAT32_ERROR * (1 + size) + epsilon / 2 * size
+        allowed = slack * _FLOAT32_ERROR * (1 + size) + epsilon / 2 * size
         if name == _RESULTS[-1]:  # q, k and the attention weights are each rounded too
             allowed = allowed + 4 * epsilon * size.max()
         difference = (result.detach().double() - wanted.detach()).abs()
@@ -306,14 +348,16 @@ def _through_pickle(module: nn.Module) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, AssertionError) else f"{type(error).__name__}: {first_line}"
+    lines = str(error).strip().splitlines() or [""]
+    raised = [line.strip() for line in lines if "raised exception" in line]  # torch.compile puts the cause here
+    return lines[0] if isinstance(error, AssertionError) else " ".join([f"{type(error).__name__}: {lines[0]}", *raised])
 
 
 _CHECKS: dict[str, Callable[[_Harness], None]] = {
     "dtypes": _dtypes,
     "offsets": _offsets,
     "per-row positions": _per_row_positions,
+    "masks": _masks,
     "no state": _no_state,
     "meta init": _meta_init,
     "casting": _casting,

@@ -91,6 +91,50 @@ def test_a_rotary_scheme_that_overrides_its_angles_is_honoured():
     check_encoding(lambda model: LearnedFrequencies(model.head_dim))
 
 
+def test_overriding_the_formula_of_a_built_in_scheme_is_honoured():
+    for kind, arguments in ((posenc.Sinusoidal, (4,)), (posenc.Learned, (9, 4))):
+
+        class Doubled(kind):
+            def encode(self, positions, *, dtype=None):
+                return 2 * super().encode(positions, dtype=dtype)
+
+        pe = Doubled(*arguments)
+        for result in (pe(torch.zeros(3, 4), offset=2), pe.table(3, offset=2)):
+            close(result, 2 * kind.encode(pe, torch.arange(2, 5)))
+
+
+def test_subclasses_and_calls_that_release_0_1_0_took():
+    class FullWidth(posenc.Rotary):
+        def cos_sin(self, positions, **options):
+            return [torch.cat((half, half), -1) for half in super().cos_sin(positions, **options)]
+
+    class NoLength(scaling.Scaling):
+        def frequencies(self, dim, base):
+            return [f / 2 for f in super().frequencies(dim, base)]
+
+    x = torch.randn(3, 2, 4)
+    close(FullWidth(4)(x), posenc.Rotary(4)(x))
+    close(posenc.Rotary(4, scaling=NoLength())(x), posenc.Rotary(4, scaling=scaling.Linear(2))(x))
+    assert posenc.IndexColumn().table(2, offset=torch.tensor(2)).tolist() == [[3], [4]]
+    jagged = torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged).transpose(1, 2)
+    short = x[None, :2].transpose(1, 2)
+    close(
+        posenc.Encoding().attend(jagged, jagged, jagged).unbind()[1],
+        posenc.Encoding().attend(short, short, short)[0],
+        1e-6,
+    )
+
+
+def test_plots_show_learned_angles_and_the_parts_of_a_composition():
+    rope = LearnedFrequencies(4)
+    rope.rates.data *= 2
+    both = posenc.Compose(rope, posenc.ALiBi(2))
+    close(torch.as_tensor(posenc.plot.wavelengths(both).axes[0].lines[0].get_ydata()), [math.pi, 100 * math.pi], 1e-3)
+    assert posenc.plot.biases(both).axes[0].get_title() == "ALiBi"
+    with pytest.raises(ValueError, match="seq_dim=0"):
+        posenc.lab.Transformer(5, dim=8, num_heads=2, num_layers=1, encoding=posenc.Compose(Ramp(8, seq_dim=0)))
+
+
 def test_options_are_read_only_and_shown():
     pe = Ramp(4, slope=2.0)
     assert repr(pe) == "Ramp(dim=4, slope=2.0, shape='straight')"
@@ -144,7 +188,14 @@ class Halving(scaling.Scaling):
 
 @pytest.mark.parametrize(
     "long",
-    [lambda n: n > 5, lambda n: n == 9, lambda n: n in {9}, lambda n: math.log(n) > 2, lambda n: n and n // 8],
+    [
+        lambda n: n > 5,
+        lambda n: n == 9,
+        lambda n: n in {9},
+        lambda n: math.log(n) > 2,
+        lambda n: n and n // 8,
+        lambda n: isinstance(n, int) and n > 5,
+    ],
 )
 def test_a_rule_that_reads_the_length_without_saying_so_works(long):
     rope, x = posenc.Rotary(4, scaling=Halving(long)), torch.randn(2, 9, 4)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.types import Device
 
 from posenc import checks, functional
-from posenc.encodings.base import Encoding
+from posenc.encodings.base import Encoding, without_autocast
 from posenc.functional import Offset
 
 
@@ -50,7 +50,8 @@ class Additive(Encoding):
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """`x * input_scale + encode(positions + offset)`, with the shape, dtype and device of `x`."""
         positions = functional.token_positions(x, positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
-        vectors = self.encode(positions, dtype=torch.promote_types(x.dtype, torch.float32))
+        with without_autocast(x):
+            vectors = self.encode(positions, dtype=torch.promote_types(x.dtype, torch.float32))
         checks.input_width(x, getattr(self, "dim", vectors.shape[-1]))
         checks.returned(f"{type(self).__name__}.encode", vectors, (*positions.shape[:2], x.shape[-1]))
         out = functional.add_vectors(x, vectors, input_scale=self.input_scale, seq_dim=self.seq_dim)
@@ -62,5 +63,6 @@ class Additive(Encoding):
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """The vectors of `length` positions from `offset` on, by default on the module's device."""
         checks.elements("a table", checks.integer("length", length, 0), getattr(self, "dim", 1))
-        positions = torch.arange(length, device=self.default_device) + checks.integer("offset", offset)
+        offset = offset if isinstance(offset, Tensor) else checks.integer("offset", offset)
+        positions = torch.arange(length, device=self.default_device) + offset
         return self.encode(positions, dtype=checks.float_dtype(dtype)).to(device=device)

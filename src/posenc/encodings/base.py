@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -198,6 +199,12 @@ class Encoding(ConvertedModule):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._device_anchor = _anchor_like(self._device_anchor)  # torch.load's map_location may have made it meta
         self._place_constants()
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Autocast would lower a matmul in a subclass's formula to 16 bits."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _anchor_like(x: Tensor) -> Tensor:

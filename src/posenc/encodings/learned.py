@@ -105,6 +105,8 @@ class Learned(Additive):
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """`x * input_scale + weight[start + positions + offset]`, in the dtype of `x`."""
+        if type(self).encode is not Learned.encode:
+            return super().forward(x, positions, offset=offset)
         out = functional.add_rows(
             x,
             self.weight,
@@ -118,6 +120,8 @@ class Learned(Additive):
 
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """A differentiable copy of `length` rows, `(length, dim)`, by default in the dtype of `weight`."""
+        if type(self).encode is not Learned.encode:
+            return self.encode(torch.arange(length, device=self.weight.device) + offset, dtype=dtype).to(device=device)
         found = row_range(length, self.weight, offset=offset, start=self.start)
         return found.to(device=device, dtype=checks.float_dtype(dtype or found.dtype), copy=True)
 

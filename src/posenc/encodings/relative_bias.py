@@ -71,6 +71,8 @@ class RelativeBias(Encoding):
         return next(self.parameters(), self._device_anchor.new_empty(0, dtype=torch.get_default_dtype()))
 
     def _bias_for(self, q: Tensor, positions: Tensor | None) -> tuple[Bias, tuple[Tensor, ...]]:
+        if self.axes is not None:
+            raise ValueError(f"a RelativeBias takes distances on one axis, but this one has axes={self.axes}")
         if checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
             raise ValueError(
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "

@@ -1,19 +1,20 @@
 """What the schemes that rotate queries and keys share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from posenc import checks, functional
-from posenc.encodings.base import Encoding
+from posenc.encodings.base import Encoding, without_autocast
 from posenc.functional import Frequencies, Matrix, Offset, PairLayout
 
 
 class RotaryBase(Encoding):
     """Rotates pair `k` of each query and key by `position · frequencies[k]`. A subclass gives the frequencies.
 
-    One whose angles are learned, or are not linear in position, overrides `cos_sin` too.
+    One whose angles are learned, or are not linear in position, overrides `cos_sin` too, with one value a pair.
 
     Args:
         head_dim: the width of the input, `(batch, heads, seq, head_dim)`. Channels after the pairs pass through.
@@ -114,11 +115,14 @@ class RotaryBase(Encoding):
     ) -> Sequence[Tensor]:
         if checks.floats("the input", xs[0]).ndim:
             checks.input_width(xs[0], self.head_dim, "the input", "head_dim")
-        if type(self).cos_sin is RotaryBase.cos_sin:
-            return functional.rotary(
-                xs, self._frequencies, positions,
-                offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace,
-            )  # fmt: skip
-        positions = functional.token_positions(xs[0], positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
-        cos, sin = self.cos_sin(positions, length=length, dtype=torch.promote_types(xs[0].dtype, torch.float32))
-        return [functional.rotate(x, cos, sin, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace) for x in xs]
+        if type(self).cos_sin is not RotaryBase.cos_sin:
+            at = functional.token_positions(xs[0], positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
+            with without_autocast(xs[0]):
+                cos, sin = self.cos_sin(at, length=length, dtype=torch.promote_types(xs[0].dtype, torch.float32))
+            if cos.shape[-1] != self.rotary_dim:  # else it only repeats each value, as transformers' tables do
+                options: dict[str, Any] = {"layout": self.layout, "seq_dim": self.seq_dim, "inplace": inplace}
+                return [functional.rotate(x, cos, sin, **options) for x in xs]
+        return functional.rotary(
+            xs, self._frequencies, positions,
+            offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace,
+        )  # fmt: skip

@@ -78,6 +78,8 @@ class Sinusoidal(Additive):
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """`x * input_scale + PE(positions + offset)`, with the shape, dtype and device of `x`."""
+        if type(self).encode is not Sinusoidal.encode:
+            return super().forward(x, positions, offset=offset)
         out = functional.add_sinusoid(
             x, self._waves, positions, offset=offset, input_scale=self.input_scale, seq_dim=self.seq_dim
         )
@@ -85,6 +87,8 @@ class Sinusoidal(Additive):
 
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """`(length, dim)`, by default in torch's default dtype on the module's device."""
+        if type(self).encode is not Sinusoidal.encode:
+            return super().table(length, offset=offset, dtype=dtype, device=device)
         device = self.default_device if device is None else device
         return functional.sinusoid_table(length, self._waves, offset=offset, dtype=dtype, device=device)
 

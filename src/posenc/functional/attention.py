@@ -33,6 +33,9 @@ def attend(
         weights: every tensor that `bias` reads and that needs a gradient.
         dense_bias: the `bias` of `Encoding.attend`.
     """
+    is_bare = bias is None and mask is None and documents is None and dense_bias is None
+    if is_bare and isinstance(q, Tensor) and q.is_nested and not causal:
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
     _check_shapes(q, k, v)
     if (checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
         raise ValueError(

@@ -61,7 +61,7 @@ class Transformer(nn.Module):
         # What depends on the scheme comes last, so that one seed gives every scheme the same weights above.
         if isinstance(encoding, str):
             encoding = posenc.build(encoding, dim=dim, num_heads=num_heads, max_length=max_length, causal=causal)
-        if (seq_dim := getattr(encoding, "seq_dim", -2)) != -2:
+        for seq_dim in {getattr(part, "seq_dim", -2) for part in encoding.modules()} - {-2}:
             raise ValueError(f"the encoding has seq_dim={seq_dim}, but this model's tokens lie along -2, the default")
         self.encoding = encoding
         self.narrow = nn.Linear(dim + encoding.extra_channels, dim) if encoding.extra_channels else nn.Identity()

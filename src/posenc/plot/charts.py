@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import posenc
+
 #: The palette of Okabe and Ito, which readers with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 #: Stops of ColorBrewer's RdBu, blue for negative and red for positive; and of viridis, for lines that have an order.
@@ -70,3 +72,11 @@ def blend(stops: Sequence[str], shares: Any) -> Any:
     channels = zip(*(bytes.fromhex(stop[1:]) for stop in stops), strict=True)
     blended = [np.interp(shares, np.linspace(0, 1, len(stops)), channel) for channel in channels]
     return np.stack(blended, -1).round().astype(np.uint8)
+
+
+def part_of(source: Any, kinds: type | tuple[type, ...]) -> Any:
+    """Of a `Compose`, the one part that a chart can show. Anything else is returned as it is."""
+    parts = [part for part in source.parts if isinstance(part, kinds)] if isinstance(source, posenc.Compose) else []
+    if len(parts) > 1:
+        raise ValueError(f"this plot could show any of {parts}; pass one of them")
+    return parts[0] if parts else source

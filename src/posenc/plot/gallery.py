@@ -88,7 +88,7 @@ _KINDS: dict[str, tuple[Callable[[SimpleNamespace], list[Chart]], dict[str, Any]
     ),
     "scores": (lambda o: relative.scores(_rotaries(o, ("none", "linear")), o.length), _ROTARY | {"length": 2048}),
     "biases": (
-        lambda o: relative.biases(_build(o.scheme, checks.width("heads", o.heads), o.length, o.heads), o.length),
+        lambda o: relative.biases(_build(o.scheme, 2 * checks.width("heads", o.heads), o.length, o.heads), o.length),
         {"scheme": "alibi", "heads": 8, "length": 200},
     ),
     "patches": (_patches, {"scheme": None, "dim": 128, "base": None, "shape": (14, 20)}),

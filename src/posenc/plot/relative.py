@@ -8,12 +8,13 @@ import torch
 
 import posenc
 from posenc import checks
-from posenc.plot.charts import COLORS, SEQUENTIAL, Chart, Line, LineChart, blend, sample
+from posenc.plot.charts import COLORS, SEQUENTIAL, Chart, Line, LineChart, blend, part_of, sample
 
 #: One rotary scheme, or several by the names to show in the legend.
 Rotaries = posenc.RotaryBase | Mapping[str, posenc.RotaryBase]
 
 
+@torch.no_grad()
 def wavelengths(ropes: Rotaries, trained_length: int | None, length: int | None = None) -> list[Chart]:
     lines = []
     for name, rope, color in _labelled(ropes):
@@ -21,7 +22,11 @@ def wavelengths(ropes: Rotaries, trained_length: int | None, length: int | None 
         original = getattr(rule, "original_length", None)
         trained_length = trained_length or original
         reach = length or math.ceil((original or 0) * (getattr(rule, "factor", None) or 2))
-        periods = math.tau / rope.frequencies(reach).abs()  # infinite, and so not drawn, for a pair that stands still
+        frequencies = rope.frequencies(reach)
+        if type(rope).cos_sin is not posenc.RotaryBase.cos_sin:  # its angles are its own, so measure one step
+            turns = torch.complex(*rope.cos_sin(torch.arange(2, device=rope.default_device), dtype=torch.float32))
+            frequencies = (turns[1] / turns[0]).angle().cpu()
+        periods = math.tau / frequencies.abs()  # infinite, and so not drawn, for a pair that does not rotate
         lines.append(Line(name, range(len(periods)), periods, color, marks=True))
     if trained_length is not None:
         label = f"trained length, {checks.integer('trained_length', trained_length, 1):,}"
@@ -43,6 +48,7 @@ def scores(ropes: Rotaries, length: int) -> list[Chart]:
 
 @torch.no_grad()
 def biases(encoding: posenc.Encoding, length: int = 200) -> list[Chart]:
+    encoding = part_of(encoding, posenc.RelativeBias)
     if not isinstance(encoding, posenc.RelativeBias):
         raise TypeError(f"{type(encoding).__name__} adds no bias to attention; use one such as ALiBi or T5Bias")
     ahead, _, note = sample(checks.integer("length", length, 1, 2**32), 1024)
@@ -56,7 +62,8 @@ def biases(encoding: posenc.Encoding, length: int = 200) -> list[Chart]:
 
 
 def _labelled(ropes: Rotaries) -> Iterator[tuple[str, posenc.RotaryBase, str]]:
-    named = ropes if isinstance(ropes, Mapping) else {"": ropes}
+    given = ropes if isinstance(ropes, Mapping) else {"": ropes}
+    named = {name: part_of(rope, posenc.RotaryBase) for name, rope in given.items()}
     if not named or not all(isinstance(rope, posenc.RotaryBase) and not rope.axes for rope in named.values()):
         raise TypeError(f"this plot takes a rotary scheme on one axis, or a dict of them by name, but got {ropes!r}")
     for (name, rope), color in zip(named.items(), cycle(COLORS)):

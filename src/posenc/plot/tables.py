@@ -9,13 +9,14 @@ from torch import Tensor
 
 import posenc
 from posenc import checks
-from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart, sample
+from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart, part_of, sample
 
 #: An encoding with position vectors (for a rotary one, its cosines and sines), or a tensor, array or `nn.Embedding`.
 Source = posenc.Encoding | Tensor | Any
 
 
 def heatmap(source: Source, length: int | None = None) -> list[Chart]:
+    source = part_of(source, (posenc.Additive, posenc.RotaryBase))
     positions, step, note = sample(_length(source, length), 512)
     rows = _rows(source, positions)
     channels, channel_step, channel_note = sample(rows.shape[1], 1024)
@@ -24,6 +25,7 @@ def heatmap(source: Source, length: int | None = None) -> list[Chart]:
 
 
 def waves(source: Source, length: int | None, channels: Sequence[int] | None) -> list[Chart]:
+    source = part_of(source, (posenc.Additive, posenc.RotaryBase))
     length = _length(source, length)
     positions, _, note = sample(length, 2048)
     rows = _rows(source, positions)
@@ -45,6 +47,7 @@ def waves(source: Source, length: int | None, channels: Sequence[int] | None) ->
 
 
 def similarity(source: Source, length: int | None) -> list[Chart]:
+    source = part_of(source, (posenc.Additive, posenc.RotaryBase))
     positions, step, note = sample(_length(source, length), 512)
     rows = torch.nn.functional.normalize(_rows(source, positions), dim=1)
     cosines = rows @ rows.T
