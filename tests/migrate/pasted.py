@@ -227,6 +227,14 @@ def variant(forward):
     return type("Variant", (Buffered,), {"forward": forward})()
 
 
+def swap_back(module, tokens, x):
+    return module(x).transpose(0, 1)
+
+
+def dropped_channels_first(self, x):
+    return nn.functional.dropout((x + self.pe[:, : x.size(1)]).mT.contiguous(), 0.1, self.training).mT
+
+
 class Streaming(Buffered):
     seen = 0
 
@@ -266,6 +274,18 @@ SOUND = {
     "position ids": lambda: Model(WithPositions(), lambda module, tokens, x: module(x, tokens.argsort(stable=True))),
     "pair": lambda: Model(Pair(), lambda module, tokens, x: sum(module(x, 3))),
     "relative": lambda: Model(Relative(), add_relative),
+    "swaps axes": lambda: Model(variant(lambda self, x: x.transpose(0, 1) + self.pe[0, : x.size(1), None]), swap_back),
+    "drops in another order": lambda: Model(variant(dropped_channels_first)),
+    "required offset": lambda: Model(
+        variant(lambda self, x, at: x + self.pe[:, at : at + x.size(1)]), lambda module, tokens, x: module(x, 2)
+    ),
+    "required positions": lambda: Model(
+        variant(lambda self, x, at: x + self.pe[0, at]), lambda module, tokens, x: module(x, tokens)
+    ),
+    "a device": lambda: Model(
+        variant(lambda self, length, device: table(length).to(device)),
+        lambda module, tokens, x: x + module(x.size(1), x.device),
+    ),
     "direct forward": lambda: Model(Stored(), lambda module, tokens, x: module.forward(x)),
 }
 #: Each holds the sinusoid and equals it on the example, or nearly. Replacing any of them would change the model.
@@ -274,6 +294,10 @@ DECEPTIVE = {
     "streaming": (Streaming, "called again"),
     "shifts in training": (
         lambda: variant(lambda self, x: x + self.pe[:, int(self.training) :][:, : x.size(1)]),
+        "training mode",
+    ),
+    "rarely shifts in training": (
+        lambda: variant(lambda self, x: x + self.pe[:, int(self.training and torch.rand(()) < 0.2) :][:, : x.size(1)]),
         "training mode",
     ),
     "drops whole tokens": (

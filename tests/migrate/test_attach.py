@@ -189,7 +189,8 @@ class OwnForward(nn.MultiheadAttention):
         (encoder, posenc.IndexColumn(), "wider"),
         (encoder, posenc.MultiAxisRotary(8), "coordinates"),
         (encoder, "rotary", "see posenc.build"),
-        (lambda: encoder().layers[0], posenc.Sinusoidal(DIM), "has neither"),
+        (lambda: encoder().layers[0], posenc.Sinusoidal(DIM), "layers in neither"),
+        (lambda: nn.ModuleList([encoder(), encoder().layers[0]]), posenc.Sinusoidal(DIM), "layers in neither"),
         (lambda: nn.MultiheadAttention(DIM, HEADS, add_zero_attn=True), posenc.ALiBi(HEADS), "has no position"),
         (lambda: OwnForward(DIM, HEADS), posenc.ALiBi(HEADS), "forward of its own"),
         (lambda: nn.Linear(2, 2), posenc.ALiBi(HEADS), "no nn.MultiheadAttention"),
@@ -202,6 +203,15 @@ def test_what_does_not_fit_is_refused_and_nothing_changes(model, pe, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attach(model, pe)
     assert [(module, type(module)) for module in model.modules()] == before
+
+
+def test_the_scheme_can_be_swapped_and_an_integer_mask_is_refused():
+    model, x = attach(encoder(), posenc.Learned(4, DIM)), torch.randn(3, LENGTH, DIM)
+    model.position_encoding = model.position_encoding.resized(LENGTH)
+    model(x).sum().backward()
+    assert model.position_encoding.weight.grad is not None
+    with pytest.raises(TypeError, match="must be boolean or floats"):
+        model.layers[0].self_attn(x, x, x, PADDING.long())
 
 
 def test_detach_needs_the_model_that_was_attached():

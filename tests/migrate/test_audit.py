@@ -1,6 +1,7 @@
 import copy
 import random
 import re
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -76,6 +77,27 @@ def test_a_fault_is_named_and_left_alone(model, problem):
     module, audit = model.module, posenc.replace(model, (tokens(),))
     assert ([(found.path, found.problems) for found in audit.findings], model.module) == ([(PATH, (problem,))], module)
     assert re.search(f"{problem} .*to mend it", str(audit), re.DOTALL)
+
+
+def test_attention_across_the_batch_and_a_step_that_only_looks_constant():
+    audit = posenc.audit(Model(Stored(), batch_first=False), (tokens(),))
+    assert (audit.problems, audit.findings[0].problems) == (("wrong_axis",), ())
+    assert "layer.self_attn attends across the batch" in audit.model_problems["wrong_axis"]
+
+    def by_steps(module, ids, x):
+        return torch.cat([module(x[:, [step]], step) for step in range(x.size(1))], 1)
+
+    assert (
+        posenc.audit(Model(pasted.variant(lambda self, x, step: x + self.pe[:, step]), by_steps), (tokens(),)).problems
+        == ()
+    )
+
+
+def test_a_class_token_does_not_hide_blindness_and_numpy_noise_is_no_fault():
+    with_class_token = Model(nn.Identity(), lambda module, ids, x: nn.functional.pad(x, (0, 0, 1, 0)))
+    assert posenc.audit(with_class_token, (tokens(),)).problems == ("order_blind",)
+    noisy = Model(Stored(), lambda module, ids, x: module(x * torch.tensor(np.random.rand(*x.shape)).float()))
+    assert posenc.audit(noisy, (tokens(),)).problems == ()
 
 
 def test_the_formula_that_fits_and_the_first_merge_are_given():
@@ -223,6 +245,7 @@ def test_nothing_is_changed():
     class Restless(Model):
         def forward(self, ids, cache):
             ids.clamp_(max=5), cache.append(1), self.history.append(1), self.calls.add_(1)
+            self.counts.update(["calls"]), self.nested["keys"].append(torch.rand(1, generator=self.generator))
             self.last = torch.rand(1) + random.random() + np.random.rand()
             self.layer.linear1.weight.data = self.layer.linear1.weight.data * 0.5
             return super().forward(ids)
@@ -230,6 +253,7 @@ def test_nothing_is_changed():
     model, ids, cache = Restless(pasted.Growing()), tokens(), []
     model.history, model.tokens.max_norm = [], 1.0
     model.config = type("Frozen", (dict,), {"update": None, "clear": None})(depth=1)
+    model.counts, model.nested, model.generator = Counter(calls=3), {"keys": deque()}, torch.Generator()
     model.register_buffer("calls", torch.zeros(()))
     model.layer.eval()
     model.module.register_forward_hook(lambda *arguments: None)
@@ -239,7 +263,17 @@ def test_nothing_is_changed():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
         tensors = [x.tolist() for x in (*model.state_dict().values(), model.module.pe, ids)]
         return copy.deepcopy(
-            (attributes, generators, tensors, model.history, cache, [id(p) for p in model.parameters()])
+            (
+                attributes,
+                generators,
+                tensors,
+                model.history,
+                model.counts,
+                model.nested,
+                model.generator.get_state().tolist(),
+                cache,
+                [id(p) for p in model.parameters()],
+            )
         )
 
     before = state()

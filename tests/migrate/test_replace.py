@@ -25,8 +25,8 @@ def replaced(model, *example, **options):
     return original, audit
 
 
-def assert_same_model(model, original, example):
-    for training in (False, True):
+def assert_same_model(model, original, example, modes=(False, True)):
+    for training in modes:
         results = []
         for one in (model, original):
             torch.manual_seed(1)
@@ -38,11 +38,12 @@ def assert_same_model(model, original, example):
 def test_each_kind_is_replaced(name):
     model = SOUND[name]()
     original, audit = replaced(model, save_table=True)
+    modes = [False] if name in ("drops in another order", "swaps axes") else [False, True]  # other values are dropped
     assert audit.findings[0].problems == ()
-    assert_same_model(model, original, tokens(2, 60))
+    assert_same_model(model, original, tokens(2, 60), modes)
     model.load_state_dict(original.state_dict())
     original.load_state_dict(model.state_dict())
-    assert_same_model(model, original, tokens(1, 1))
+    assert_same_model(model, original, tokens(1, 1), modes)
     assert model(tokens(1, LIMIT + 9)).isfinite().all()
 
 
@@ -124,6 +125,34 @@ def test_checkpoints_are_checked():
         model.load_state_dict(state | {f"{PATH}.inv_freq": torch.ones(DIM // 2)})
     model = SOUND["skips padding"]()
     model.load_state_dict(replaced(model)[0].state_dict() | {f"{PATH}.dtype_holder": torch.tensor([torch.nan])})
+
+
+def test_tables_that_are_made_late_or_have_a_row_of_zeros_load_at_any_length():
+    def late(self, x):
+        self.pe = table(x.size(1)) if self.pe is None or len(self.pe) < x.size(1) else self.pe
+        return x + self.pe[: x.size(1)]
+
+    model = Model(pasted.variant(late))
+    model.module.pe = None
+    original, _ = replaced(model)
+    original(tokens(1, 20))
+    model.load_state_dict(original.state_dict())
+    model = SOUND["first row zeros"]()
+    state = replaced(model)[0].state_dict()
+    model.load_state_dict(state | {f"{PATH}.pe": state[f"{PATH}.pe"][:, :50]})
+
+
+def test_what_would_differ_later_is_refused_later():
+    model = Model(pasted.variant(lambda self, x: x + self.pe[:, self.offset : self.offset + x.size(1)]))
+    model.module.offset, model.module.label = 0, 1
+    replaced(model)
+    model.module.label = 2
+    with pytest.raises(AttributeError, match="the replaced module read offset"):
+        model.module.offset = 5
+    model = Model(pasted.variant(lambda self, ids: self.pe[0, ids.clamp(min=0)]), pasted.add_for_tokens)
+    replaced(model)
+    with pytest.raises(ValueError, match="negative"):
+        model.module(torch.tensor([[-1]]))
 
 
 def test_a_shared_module_its_hooks_and_its_mode_carry_over():

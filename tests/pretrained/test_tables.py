@@ -27,7 +27,7 @@ def test_names_the_convention_and_the_rounding(convention, rounding, most):
     assert 0 < found.residual < most
 
 
-@pytest.mark.parametrize("base", [100.0, 2500.0, 1e6])
+@pytest.mark.parametrize("base", [100.0, 2500.0, 31415.0, 1e6])
 @pytest.mark.parametrize("convention", ["paper", "marian", "whisper"])
 def test_finds_another_base(convention, base):
     found = identify(Sinusoidal.preset(convention, 32, base=base).table(200))
@@ -58,6 +58,12 @@ def test_a_learned_table_is_not_taken_for_a_formula():
 def test_bad_tables(table, message):
     with pytest.raises((ValueError, TypeError), match=message):
         identify(table)
+
+
+def test_a_slip_with_cosines_first_is_not_excused_by_a_far_start():
+    angles = torch.arange(10.0)[:, None] / 10000 ** (2 * torch.arange(32) / 32)
+    found = identify(torch.where(torch.arange(32) % 2 == 0, angles.cos(), angles.sin()))
+    assert "sin(p / 10000^((4k+2)/d)) and cos(p / 10000^(4k/d))" in found.formula
 
 
 def test_untrained_rows():

@@ -14,6 +14,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 NAME = "position_encoding"  # of the submodule that holds the scheme, and so of its weights in a state dict
 _STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
+_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -47,17 +48,20 @@ def attach(model: Model, encoding: Encoding) -> Model:
     if not attentions:
         raise ValueError("the model has no nn.MultiheadAttention for self-attention; call the scheme's hooks yourself")
     stacks = {path: module for path, module in model.named_modules() if isinstance(module, _STACKS)}
+    stacked = {module for stack in stacks.values() for module in stack.modules()}
+    is_embedded = bool(stacks) and all(module in stacked for module in model.modules() if isinstance(module, _LAYERS))
     first = next(iter(attentions.values()))
     encoding.to(first.out_proj.weight.device)
     for path, attention in attentions.items():
-        _check_fit(path or "the model", attention, encoding, has_stack=bool(stacks))
+        _check_fit(path or "the model", attention, encoding, is_embedded=is_embedded)
 
-    _owner(model, [*stacks, *attentions]).add_module(NAME, encoding.train(first.training))
+    owner = _owner(model, [*stacks, *attentions])
+    owner.add_module(NAME, encoding.train(first.training))
     for attention in attentions.values():
         # A hook is what keeps nn.TransformerEncoderLayer off its fused path, which never calls the attention module.
-        _convert(attention, _Attention, encoding, hook=attention.register_forward_pre_hook(_do_nothing))
+        _convert(attention, _Attention, owner, hook=attention.register_forward_pre_hook(_do_nothing))
     for stack in stacks.values():
-        _convert(stack, _Stack, encoding, nested=vars(stack).get("use_nested_tensor"))
+        _convert(stack, _Stack, owner, nested=vars(stack).get("use_nested_tensor"))
         vars(stack)["use_nested_tensor"] = False
     return model
 
@@ -65,11 +69,10 @@ def attach(model: Model, encoding: Encoding) -> Model:
 def detach(model: Model) -> Model:
     """Undo `attach`. Pass the same model."""
     attached = [module for module in model.modules() if isinstance(module, _Attached)]
-    encodings = {module._attachment["encoding"] for module in attached}
-    owners = [module for module in model.modules() if dict(module.named_children()).get(NAME) in encodings]
+    owners = {module._attachment["owner"] for module in attached}
     if not attached:
         raise ValueError("the model has no scheme attached")
-    if len(owners) < len(encodings):
+    if not owners <= set(model.modules()):
         raise ValueError("the scheme was attached to a larger model; pass that one")
     for owner in owners:
         delattr(owner, NAME)
@@ -85,7 +88,7 @@ def detach(model: Model) -> Model:
     return model
 
 
-def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, has_stack: bool) -> None:
+def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, is_embedded: bool) -> None:
     def refuse(why: str) -> ValueError:
         return ValueError(f"cannot attach {type(encoding).__name__} to {path}: {why}")
 
@@ -112,10 +115,10 @@ def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, 
         raise refuse(f"it has {attention.num_heads} heads of width {attention.head_dim}, and {error}") from None
     finally:
         encoding.train(was_training)
-    if embeds and not has_stack:
+    if embeds and not is_embedded:
         raise refuse(
             "it acts on the embeddings, on entry to an nn.TransformerEncoder or nn.TransformerDecoder, "
-            "and the model has neither; call encoding.embed(x) yourself"
+            "and the model has layers in neither; call encoding.embed(x) yourself"
         )
 
 
@@ -127,11 +130,11 @@ def _owner(model: nn.Module, paths: list[str]) -> nn.Module:
     return next((module for module in ancestors if not isinstance(module, _CONTAINERS)), model.get_submodule(paths[0]))
 
 
-def _convert(module: nn.Module, mixin: type, encoding: Encoding, **undo: Any) -> None:
+def _convert(module: nn.Module, mixin: type, owner: nn.Module, **undo: Any) -> None:
     """A new class, unlike a new `forward` attribute, survives copies of the module and direct calls of `forward`."""
     original: type = type(module)
     module.__class__ = _attached_class(mixin, original)
-    vars(module)["_attachment"] = {"encoding": encoding, **undo}
+    vars(module)["_attachment"] = {"owner": owner, **undo}
 
 
 @functools.cache
@@ -160,11 +163,11 @@ class _Stack(_Attached):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args:
             return super().forward(self._embedded(args[0]), *args[1:], **kwargs)
-        name = "src" if "src" in kwargs else "tgt"
+        name = next(name for name in ("src", "tgt", *kwargs) if name in kwargs)
         return super().forward(**{**kwargs, name: self._embedded(kwargs[name])})
 
     def _embedded(self, x: Tensor) -> Tensor:
-        encoding: Encoding = self._attachment["encoding"]
+        encoding: Encoding = getattr(self._attachment["owner"], NAME)
         if x.ndim == 2:
             return encoding.embed(x[None])[0]
         if self.layers[0].self_attn.batch_first:
@@ -210,7 +213,7 @@ def _self_attention(
     is_causal: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """What `nn.MultiheadAttention` computes, with the scheme's `rotate` and `attend` in the middle."""
-    encoding: Encoding = layer._attachment["encoding"]
+    encoding: Encoding = getattr(layer._attachment["owner"], NAME)
     is_batched = checks.floats("query", query).ndim == 3
     q, k, v = (x.unflatten(-1, (layer.num_heads, -1)) for x in _projections(layer, query, key, value))
     if not is_batched:
@@ -266,6 +269,8 @@ def _additive_mask(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q:
                 f"key_padding_mask has shape {tuple(key_padding_mask.shape)}, but must be {(batch, length)}"
             )
         terms.append(key_padding_mask.reshape(batch, 1, 1, length))
+    if any(term.dtype != torch.bool and not term.is_floating_point() for term in terms):
+        raise TypeError("attn_mask and key_padding_mask must be boolean or floats, as for torch; use mask.bool()")
     terms = [q.new_zeros(t.shape).masked_fill(t, -math.inf) if t.dtype == torch.bool else t for t in terms]
     return sum(terms[1:], terms[0]) if terms else None
 

@@ -30,7 +30,7 @@ def audit(
     It runs the model several times in eval mode, and holds one copy of the weights on the CPU meanwhile.
 
     Args:
-        args: example inputs, as for `model(*args, **kwargs)`. The first with two axes or more holds the tokens.
+        args: example inputs, as for `model(*args, **kwargs)`. The first ids or embeddings among them are the tokens.
         batch_dim: the batch axis of that input, or None if it has none.
 
     Examples:
@@ -61,15 +61,18 @@ def experiments_on(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
 
 def audit_of(experiments: Experiments) -> Audit:
     findings = _Search(experiments).within("", experiments.recorder.model)
-    problems: list[Problem] = []
-    if not any("wrong_axis" in finding.problems for finding in findings) and experiments.rows_differ():
-        problems.append("wrong_axis")
+    problems: dict[Problem, str] = {}
+    attention = experiments.attention_across_rows()
+    if attention is not None:
+        problems["wrong_axis"] = f"{attention or 'the model'} attends across the batch, so change its batch_first"
+    elif not any("wrong_axis" in finding.problems for finding in findings) and experiments.rows_differ():
+        problems["wrong_axis"] = "equal rows of a batch give different outputs"
     # A learned table may start as zeros, and 16 bits may round a small effect away.
     is_coarse = any(x.is_floating_point() and x.itemsize == 2 for x in experiments.base.outputs)
     may_be_hidden = any(not finding.problems and (finding.kind == "learned" or is_coarse) for finding in findings)
     if not may_be_hidden and experiments.is_order_blind():
-        problems.append("order_blind")
-    return Audit(tuple(findings), tuple(problems))
+        problems["order_blind"] = f"these were the tokens of the input of shape {tuple(experiments.lead.shape)}"  # type: ignore[union-attr]
+    return Audit(tuple(findings), problems)
 
 
 class _Search:
@@ -151,7 +154,6 @@ class _Search:
         notes += [_BASE_100] if sinusoid and sinusoid.base == 100 else []
         notes += _lost_methods(module) if replacement is not None else []
         python = wording.in_python(form, meant, fit.dropout) if meant and fit.kind == "sinusoid" else None
-        saved = [tensor for key, tensor in self.saved.items() if key.startswith(f"{path}." if path else "")]
         return Finding(
             path=path,
             class_name=type(module).__name__,
@@ -162,7 +164,9 @@ class _Search:
             convention=self.convention(path, fit),
             error=fit.error,
             max_length=fit.max_length,
-            checkpoint_bytes=sum(tensor.nbytes for tensor in saved if isinstance(tensor, Tensor)),
+            checkpoint_bytes=sum(
+                tensor.nbytes for tensor in module.state_dict().values() if isinstance(tensor, Tensor)
+            ),
             notes=tuple(filter(None, notes)),
             details=details,
         )
@@ -240,7 +244,7 @@ def _merged(fit: Fit, tables: list[Fit]) -> Fit:
 
 
 def _lost_methods(module: nn.Module) -> list[str]:
-    methods = [name for name, value in vars(type(module)).items() if inspect.isfunction(value)]
+    methods = [name for name, _ in inspect.getmembers(type(module), inspect.isfunction)]
     lost = [name for name in methods if not name.startswith("_") and not hasattr(Replacement, name)]
     return (
         [f"A replacement lacks its methods {', '.join(lost)}."] if lost and not isinstance(module, nn.Embedding) else []

@@ -13,6 +13,7 @@ from posenc.migrate.recording import Inputs, Recorder, Recording
 from posenc.migrate.sandbox import tensors_in
 
 _MOST_ATTEMPTS = 24
+_MOST_PREFIX_TOKENS = 2  # such as a class token, that a model puts before the others
 
 
 class Experiments:
@@ -21,8 +22,7 @@ class Experiments:
     def __init__(self, model: nn.Module, inputs: Inputs, batch_dim: int | None) -> None:
         self.inputs, self.batch_dim = inputs, batch_dim
         self.tensors = list({id(tensor): tensor for tensor in tensors_in(inputs)}.values())
-        by_rank = sorted(self.tensors, key=lambda tensor: -min(tensor.ndim, 2))
-        self.lead = by_rank[0] if by_rank and by_rank[0].ndim else None
+        self.lead = max((tensor for tensor in self.tensors if tensor.ndim), key=_likeness_to_tokens, default=None)
         if self.lead is not None and batch_dim is not None and batch_dim >= self.lead.ndim:
             raise ValueError(
                 f"batch_dim={batch_dim} is no axis of the example, whose shape is {tuple(self.lead.shape)}; "
@@ -64,6 +64,18 @@ class Experiments:
         """A run with the ids in reverse order, which tells a table of tokens from a table of positions."""
         return self.recorder.attempt(self.changed(lambda x: x.flip(tuple(range(x.ndim))) if _holds_ids(x) else x))
 
+    def attention_across_rows(self) -> str | None:
+        """The path of an `nn.MultiheadAttention` that takes the batch for its sequence."""
+        for path, after in (self.copies[1].queries if self.copies else {}).items():
+            before = self.base.queries.get(path, after)
+            seq_axis = int(bool(self.recorder.model.get_submodule(path).batch_first))
+            if len(before) == len(after) == 3 and [before[n] != after[n] for n in (seq_axis, 1 - seq_axis)] == [
+                True,
+                False,
+            ]:
+                return path
+        return None
+
     def rows_differ(self) -> bool:
         """Whether equal rows of a batch give different outputs, for another reason than chance."""
         if not self.copies:
@@ -98,7 +110,7 @@ class Experiments:
         for before, after, other in zip(*(run.outputs for run in runs if run), strict=False):
             if not before.is_floating_point() or not before.shape == after.shape == other.shape:
                 continue
-            along = [n for n, size in enumerate(before.shape) if size == len(order)]
+            along = [n for n, size in enumerate(before.shape) if 0 <= size - len(order) <= _MOST_PREFIX_TOKENS]
             subsets = (subset for count in range(3) for subset in itertools.combinations(along, count))
             if not any(_distance(_reordered(before, subset, order), after) <= _noise(before) for subset in subsets):
                 return False
@@ -140,6 +152,12 @@ def batch_axes(before: Any, after: Any) -> list[int]:
     return [axis for axis in range(before.ndim) if _distance(before.flip(axis), after) <= _noise(before)]
 
 
+def _likeness_to_tokens(x: Tensor) -> int:
+    """Ids or embeddings rank above a matrix of features or a mask, and those above a vector."""
+    is_ids = x.ndim == 2 and not x.is_floating_point() and x.dtype != torch.bool
+    return 3 if is_ids else min(x.ndim, 3)
+
+
 def _first_row(tensor: Tensor, axis: int | None, count: int) -> Tensor:
     return tensor if axis is None else torch.cat([tensor.narrow(axis, 0, 1)] * count, axis)
 
@@ -163,7 +181,8 @@ def _is_padding_mask(mask: Tensor, length: int) -> bool:
 
 def _reordered(x: Tensor, axes: tuple[int, ...], order: Tensor) -> Tensor:
     for axis in axes:
-        x = x.index_select(axis, order.to(x.device))
+        prefix = x.shape[axis] - len(order)
+        x = x.index_select(axis, torch.cat((torch.arange(prefix, device="cpu"), order + prefix)).to(x.device))
     return x
 
 

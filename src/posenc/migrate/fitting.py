@@ -81,6 +81,8 @@ def _constant(probe: Probe, layout: Layout) -> Fit | None:
     held = next(filter(None, map(stored_identity, all_tensors(probe.module).values())), None)
     if held is None and torch.allclose(vector, resized, 1e-2, 1e-4):
         return None
+    if any(len(call.args) + len(call.kwargs) > 1 for call in probe.calls):
+        raise Unexplained("it gives all tokens one vector, which its other arguments choose")
     fit = Fit("sinusoid" if held else "unexplained", details={"constant": ""})
     if held:
         fit.sinusoid = held.sinusoid(len(vector))

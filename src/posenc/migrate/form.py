@@ -4,7 +4,7 @@ import inspect
 from typing import Any, Literal, NamedTuple
 
 #: What an argument means. `"input"` is a tensor whose shape gives the length, and `"position"` is one for all tokens.
-Role = Literal["input", "length", "positions", "offset", "position", "ignored"]
+Role = Literal["input", "length", "positions", "offset", "position", "device", "ignored"]
 #: An axis of a returned table: its rows, its channels, size 1, or a copy for each index on that axis of the input.
 Axis = Literal["rows", "channels"] | int | None
 REQUIRED = inspect.Parameter.empty
@@ -37,6 +37,8 @@ class Form(NamedTuple):
     period: int | None = None
     blank: int | None = None  # the position whose vector is zeros
     padding_id: int | None = None  # tokens with this id are not counted, and get zeros
+    takes_negatives: bool = True  # False where negative positions were wrapped or clamped
+    swaps_axes: bool = False  # takes (batch, seq, dim) and returns (seq, batch, dim), or the reverse
 
     @property
     def main(self) -> Role:

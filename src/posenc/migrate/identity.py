@@ -14,7 +14,7 @@ from posenc._stored_tables import rounding_of
 
 NEAR = 0.25  # a trained table this close to a sinusoid began as one
 _HEAD = 16  # rows that rule out most candidates, which spares building each in full
-_PRESET_OF_LAYOUT = {"interleaved": "paper", "sin_cos": "marian", "cos_sin": "diffusers_unet"}
+_FURTHEST_START = 2**16  # beyond it, float32 angles would excuse almost any values
 
 
 @dataclass(frozen=True)
@@ -58,29 +58,31 @@ class Identity:
 
 
 class _Slip(NamedTuple):
-    """A mistaken exponent: `step · k / d` for the sine of pair `k`, and `(step · k + extra) / d` for its cosine."""
+    """A wrong exponent: `step · k / d` for one channel of pair `k`, and `(step · k + extra) / d` for the next."""
 
     step: int
     extra: int
     cause: str
     floored: bool = False
 
-    def exponents(self, pairs: Tensor, is_cosine: Tensor, dim: int) -> Tensor:
-        exponents = (self.step * pairs + self.extra * is_cosine).double() / dim
+    def exponents(self, pairs: Tensor, is_second: Tensor, dim: int) -> Tensor:
+        exponents = (self.step * pairs + self.extra * is_second).double() / dim
         return exponents.floor() if self.floored else exponents
 
-    def formula(self, base: float) -> str:
+    def formula(self, base: float, cosine_first: bool) -> str:
         division = "//" if self.floored else "/"
-        sine = f"{self.step}k{division}d"
-        cosine = f"({self.step}k+{self.extra}){division}d" if self.extra else sine
-        return f"sin(p / {base:g}^({sine})) and cos(p / {base:g}^({cosine})), where both should have 2k/d; {self.cause}"
+        first = f"{self.step}k{division}d"
+        second = f"({self.step}k+{self.extra}){division}d" if self.extra else first
+        sine, cosine = (second, first) if cosine_first else (first, second)
+        waves = f"sin(p / {base:g}^({sine})) and cos(p / {base:g}^({cosine}))"
+        return f"{waves}, where both should have 2k/d; {self.cause}"
 
 
 _SLIPS = (
     _Slip(4, 0, "an index that already counts in twos is doubled"),
     _Slip(4, 2, "each channel has its own frequency, and its index is doubled"),
     _Slip(2, 1, "each channel has its own frequency"),
-    _Slip(2, 2, "each cosine has the next pair's frequency"),
+    _Slip(2, 2, "half of each pair has the next pair's frequency"),
     _Slip(4, 1, "each channel has its own frequency, and an index that counts in twos is doubled"),
     _Slip(2, 0, "integer division gives every pair the same frequency", floored=True),
     _Slip(4, 0, "integer division leaves only two frequencies", floored=True),
@@ -159,7 +161,7 @@ class _Fit:
         yield "fairseq", Sinusoidal.preset("fairseq", self.dim)
         fitted = {name: self.fitted_base(waves) for name, waves in usual.items()}
         bases = [(name, 10000.0) for name in names]
-        for digits in (1, 3, 12):  # freq_shift=1 equals freq_shift=0 with another base, so the rounder base decides
+        for digits in (1, 3, 5, 12):  # freq_shift=1 equals freq_shift=0 with another base, so the rounder base decides
             bases += [(name, float(f"{base:.{digits}g}")) for name, base in fitted.items() if 1 < base < 1e12]
         for name, base in dict.fromkeys(bases):
             start = self.fitted_start(Sinusoidal.preset(name, self.dim, base=base))
@@ -187,21 +189,22 @@ class _Fit:
         position = 0.0
         for angle, frequency in reversed(list(zip(angles, waves.frequencies().tolist(), strict=False))):
             position += math.remainder(angle - position * frequency, math.tau) / frequency
-        return round(position) - 2 if abs(position) < 2**31 else 0
+        return round(position) - 2 if abs(position) <= _FURTHEST_START else 0
 
     def slip(self) -> Identity | None:
         channels, half = torch.arange(self.dim), (self.dim + 1) // 2
-        layouts = {
-            "interleaved": (channels // 2, channels % 2 == 1),
-            "sin_cos": (channels % half, channels >= half),
-            "cos_sin": (channels % half, channels < half),
-        }
+        layouts = [  # the preset that was meant, each channel's pair, and whether it is a cosine
+            ("paper", channels // 2, channels % 2 == 1),
+            ("paper", channels // 2, channels % 2 == 0),
+            ("marian", channels % half, channels >= half),
+            ("diffusers_unet", channels % half, channels < half),
+        ]
         # A slip with its exponents doubled equals itself with another base, so the usual base is tried first.
         for fit_base, slip, layout, start in itertools.product((False, True), _SLIPS, layouts, (0, 1)):
             if fit_base and not slip.extra:  # with a free base, these are no mistakes that a table could show
                 continue
-            pairs, is_cosine = layouts[layout]
-            exponents = slip.exponents(pairs, is_cosine, self.dim)
+            preset, pairs, is_cosine = layout
+            exponents = slip.exponents(pairs, is_cosine != is_cosine[0], self.dim)
             base = self.base_under(exponents, is_cosine, start) if fit_base else 10000.0
             frequencies = base**-exponents
             for rows in (min(len(self.table), _HEAD), len(self.table)):
@@ -210,8 +213,15 @@ class _Fit:
                 if not residual <= min(NEAR, self.tolerance(start, float(frequencies.max()))):
                     break
             else:
-                preset = _PRESET_OF_LAYOUT[layout]
-                return Identity("wrong_frequencies", residual, self.rounding, preset, base, start, slip.formula(base))
+                return Identity(
+                    "wrong_frequencies",
+                    residual,
+                    self.rounding,
+                    preset,
+                    base,
+                    start,
+                    slip.formula(base, bool(is_cosine[0])),
+                )
         return None
 
     def base_under(self, exponents: Tensor, is_cosine: Tensor, start: int) -> float:

@@ -1,5 +1,6 @@
 """Completing a replacement, and trying it against the module in every way that the two could differ."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from posenc.migrate.recording import Call
 from posenc.migrate.replacement import Replacement, StoredTensor
 from posenc.migrate.sandbox import all_tensors, cloned, tensors_in
 
+_TRAINING_CALLS = 40
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.device, torch.dtype)
 
 
@@ -25,6 +27,7 @@ def replacement(
     trial = _Trial(probe, layout, Replacement(sinusoid, form, rate).to(table.device, dtype), table)
     trial.find_padding()
     trial.find_roles()
+    trial.find_negatives()
     trial.check_behaviour()
     trial.find_ranks()
     _inherit(probe, layout, trial.ours)
@@ -142,7 +145,10 @@ class _Trial:
     def find_roles(self) -> None:
         for index, argument in list(enumerate(self.ours._form.arguments))[1:]:
             arguments = list(self.ours._form.arguments)
-            for role in ("ignored", "offset", "position", "positions"):
+            roles: list[Role] = ["ignored", "offset", "position", "positions", "device"]
+            if getattr(self.probe.example[argument.name], "ndim", 0):  # a tensor is not one position for all tokens
+                roles.remove("position")
+            for role in roles:
                 arguments[index] = argument._replace(role=role)
                 is_taken = role != "ignored" and sum(other.role == role for other in arguments) > 1
                 self.change(arguments=tuple(arguments))
@@ -153,11 +159,18 @@ class _Trial:
             else:
                 raise Unexplained(f"its argument {argument.name} does something other than shift or give the positions")
 
+    def find_negatives(self) -> None:
+        """A table that is indexed wraps negative positions round, and some modules clamp them."""
+        if self.ours._form.main == "positions":
+            self.change(takes_negatives=self.agrees(self.probe.call(-1 - self.input())) is not False)
+
     def samples(self, role: Role) -> Iterator[Any]:
         first, device = self.input(), self.ours.sinusoid.default_device
         numbers = torch.tensor([2, 0, 3, 1], device=device).repeat(64)
         if role == "ignored":
             yield from (_Untouchable(), 1, numbers[: self.length], numbers[: self.length] > 0)
+        elif role == "device":
+            yield device
         elif role == "positions":
             shape = getattr(first, "shape", ())
             for size in ((self.length,), (1, self.length), shape[:2]):
@@ -174,19 +187,39 @@ class _Trial:
             ("on the model's own input", call, {}) for call in probe.calls
         ]
         trials += [("on random input", usual, {}), ("when it is called again", usual, {"times": 2})]
-        trials += [("in training mode", usual, {"training": True})]
         if self.layout.rows_axis in self.layout.resized_axes:
             lengths = 1, 2, min(self.longest + (self.ours._form.period or 0), 300)
             trials += [(f"at length {n}", probe.call(self.input(n)), {}) for n in lengths if self.fits(n)]
         if isinstance(first, Tensor):
             trials += [("on zeros", probe.call(torch.zeros_like(first)), {})]
         if isinstance(first, Tensor) and first.is_floating_point():
-            trials += [("on other values", probe.call(first * 37.3 - 0.25), {})]
+            trials += [("on other values", probe.call(first * 37.3 + 0.25), {})]
         for when, call, how in trials:
             if self.agrees(call, **how) is False:
                 raise Unexplained(f"it holds the sinusoid, but differs from it {when}")
+        if not self.trains_alike(usual):
+            raise Unexplained("it holds the sinusoid, but differs from it in training mode")
         if any(self.layout.reads_values) and self.ours._form.main == "input" and not self.passes_gradients(first):
             raise Unexplained("it holds the sinusoid, but stops the gradient of its input")
+
+    def trains_alike(self, call: Call) -> bool:
+        """Whether training adds nothing but dropout, over enough calls for a rare augmentation to show."""
+        calm, keep = tensors_in(self.probe.run(call)), 1 - self.ours.dropout.p
+        with self.probe.sandbox.run(self.probe.devices, training=True):
+            runs = [
+                tensors_in(self.probe.module.forward(*cloned(call.args), **call.kwargs)) for _ in range(_TRAINING_CALLS)
+            ]
+        for output, expected, results in zip(self.ours._form.outputs, calm, zip(*runs, strict=True), strict=False):
+            noisy = torch.stack(results).transpose(1, 2) if self.probe.swaps_axes else torch.stack(results)
+            dropped = (noisy == 0) & (expected != 0) & output.dropout
+            tolerance = 4 * torch.finfo(noisy.dtype).eps
+            if not (dropped | torch.isclose(noisy * (keep if output.dropout else 1), expected, tolerance, 1e-6)).all():
+                return False
+            # Dropout of whole tokens or channels is the same all along some axis.
+            varies = ((dropped != dropped.narrow(n, 0, 1)).any() for n, size in enumerate(dropped.shape) if size > 1)
+            if output.dropout and keep > 0 and not all(varies):
+                return False
+        return True
 
     def fits(self, length: int) -> bool:
         return self.layout.table(length, self.layout.narrow_shape()) is not None
@@ -210,12 +243,20 @@ class _Trial:
 def _inherit(probe: Probe, layout: Layout, ours: Replacement) -> None:
     """Take over the attributes that the rest of the model may read, the checkpoint's entries, and the modes."""
     module, sinusoid = probe.module, ours.sinusoid
-    saved = module.state_dict()
-    for key, tensor in all_tensors(module).items():
-        stored = StoredTensor(tuple(tensor.shape), key in saved)
+    with probe.sandbox.run(probe.devices):  # some modules make their table in the first call
+        module.forward(*cloned(probe.calls[0].args), **cloned(probe.calls[0].kwargs))
+        made, saved = all_tensors(module), module.state_dict()
+    for key, tensor in (made | all_tensors(module)).items():
         table = tensor.detach().squeeze((0, 1)) if tensor.ndim == 3 else tensor.detach()
-        is_table = table.is_floating_point() and table.shape[1:] == (sinusoid.dim,)
-        offsets = [n for n in (0, -sinusoid.start) if is_table and not first_mismatch(table, sinusoid, n)]
+        is_table = table.is_floating_point() and table.shape[1:] == (sinusoid.dim,) and len(table) > 2
+        blank = next((row for row in range(2) if is_table and not table[row].any()), None)
+        stored, skipped = (
+            StoredTensor(tuple(tensor.shape), key in saved, blank=blank),
+            0 if blank is None else blank + 1,
+        )
+        offsets = [
+            n for n in (0, -sinusoid.start) if is_table and not first_mismatch(table[skipped:], sinusoid, n + skipped)
+        ]
         if offsets:
             ours._stored[key] = stored._replace(offset=offsets[0])
         else:
@@ -223,8 +264,24 @@ def _inherit(probe: Probe, layout: Layout, ours: Replacement) -> None:
     for name, value in vars(module).items():
         if isinstance(value, _PLAIN_VALUES) and not hasattr(ours, name):
             setattr(ours, name, value)
+            ours._fixed |= {name} if _reads(probe, layout, name) else set()
     ours.train(module.training)
     ours.dropout.train(next((child for child in module.modules() if isinstance(child, nn.Dropout)), module).training)
+
+
+def _reads(probe: Probe, layout: Layout, name: str) -> bool:
+    """Whether the result depends on a numeric attribute, such as an offset that the model may set later."""
+    value, first = getattr(probe.module, name), _random(probe, layout, layout.shape)
+    if not isinstance(value, (int, float)):
+        return False
+    before, call = probe.outputs(first), probe.call(first)
+    with probe.sandbox.run(probe.devices), contextlib.suppress(Exception):
+        setattr(probe.module, name, not value if isinstance(value, bool) else value + 1)
+        after = tensors_in(probe.module.forward(*cloned(call.args), **call.kwargs))
+        return not all(
+            torch.equal(a, b.transpose(0, 1) if probe.swaps_axes else b) for a, b in zip(before, after, strict=True)
+        )
+    return True
 
 
 def _matters(probe: Probe, layout: Layout, tensor: Tensor) -> bool:

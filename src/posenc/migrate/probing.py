@@ -32,6 +32,7 @@ class Probe:
         self.example = self.named(calls[0])
         self.first: Any = next(iter(self.example.values()), None)
         self.devices = {tensor.device for tensor in tensors_in(calls)}
+        self.swaps_axes = False  # if so, results are swapped back before anything reads them
         self.numbers = [value for value in vars(module).values() if type(value) is int]
 
     def named(self, call: Call) -> dict[str, Any]:
@@ -56,7 +57,7 @@ class Probe:
                     result = module.forward(*args, **kwargs)
             except Exception:
                 return None
-            return cloned(result)
+            return cloned(result.transpose(0, 1) if self.swaps_axes and isinstance(result, Tensor) else result)
 
     def outputs(self, first: Any, **others: Any) -> list[Tensor]:
         return tensors_in(self.run(self.call(first, **others)))
@@ -82,6 +83,7 @@ class Layout:
         self.probe = probe
         self.form: Form | None = None
         self.shape: list[int] = list(probe.first.shape) if isinstance(probe.first, Tensor) else [probe.first]
+        probe.swaps_axes = self._swaps_axes()
         low, high = (probe.outputs(probe.filled(self.shape, value)) for value in (2, 3))
         if not low or len(low) != len(high) or not all(x.is_floating_point() and x.isfinite().all() for x in low):
             return
@@ -142,6 +144,12 @@ class Layout:
         narrow = [1 if n in self.resized_axes and n != self.rows_axis else size for n, size in enumerate(self.shape)]
         return self.shape if self.table(self.shape[self.rows_axis], narrow) is None else narrow
 
+    def _swaps_axes(self) -> bool:
+        if len(self.shape) != 3 or not self.probe.first.is_floating_point():
+            return False
+        low, high = (self.probe.run(self.probe.call(self.probe.filled((2, 3, self.shape[2]), n))) for n in (0, 1))
+        return isinstance(low, Tensor) and low.shape == (3, 2, self.shape[2]) and not torch.equal(low, high)
+
     def _resize(self, axis: int) -> None:
         shape = self.probe.resized(self.shape, axis, self._sizes[len(self.resized_axes)])
         if shape is not None:
@@ -173,7 +181,14 @@ class Layout:
         channel_axis = channels if self.reads_values[index] and channels != last else -1
         seq_axis = -2 if is_embedded and self.rows_axis == last - 1 and channel_axis == -1 else self.rows_axis
         container = None if isinstance(result, Tensor) else type(result)
-        self.form = Form(self._arguments(role), outputs, container, seq_axis if role == "input" else None, channel_axis)
+        self.form = Form(
+            self._arguments(role),
+            outputs,
+            container,
+            seq_axis if role == "input" else None,
+            channel_axis,
+            swaps_axes=self.probe.swaps_axes,
+        )
 
     def _read_positions(self) -> None:
         """The first argument holds the positions, or timesteps, themselves."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from posenc.migrate.sandbox import Sandbox, all_tensors, cloned, is_plain, tensors_in
+from posenc.migrate.sandbox import Sandbox, advance_random_state, all_tensors, cloned, is_plain, tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -40,11 +40,12 @@ class Addition(NamedTuple):
 
 @dataclass
 class Recording:
-    """`calls` and `waves` are by the path of a module, and `additions` by that of a tensor."""
+    """`calls`, `queries` and `waves` are by the path of a module, and `additions` by that of a tensor."""
 
     outputs: list[Tensor] = field(default_factory=list)
     calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     additions: dict[str, list[Addition]] = field(default_factory=lambda: defaultdict(list))
+    queries: dict[str, torch.Size] = field(default_factory=dict)  # the shape that each attention layer was given
     waves: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -60,10 +61,10 @@ class Recorder:
         devices = {tensor.device for tensor in given}
         watcher = _Watcher(self.model)
         with self.sandbox.run(devices):
-            for device in (devices | {torch.device("cpu")}) if other_seed else ():
-                torch.rand(7, device=device)
+            if other_seed:
+                advance_random_state(devices)
             for path, module in self.model.named_modules():
-                if isinstance(module, nn.Embedding) or not is_builtin(module):
+                if isinstance(module, (nn.Embedding, nn.MultiheadAttention)) or not is_builtin(module):
                     watcher.watch(path, module)
             with watcher:  # a function mode also keeps torch's Transformer layers off their fast path
                 result = self.model(*args, **kwargs)
@@ -99,6 +100,8 @@ class _Watcher(TorchFunctionMode):
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if may_encode and len(self.recording.calls[path]) < _MOST_CALLS:
                 self.recording.calls[path].append(Call(*cloned((args, kwargs))))
+            if isinstance(module, nn.MultiheadAttention) and isinstance(Call(args, kwargs).first, Tensor):
+                self.recording.queries.setdefault(path, Call(args, kwargs).first.shape)
             self.running.append(path)
             try:
                 return forward(*args, **kwargs)

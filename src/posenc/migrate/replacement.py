@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from posenc import Sinusoidal, checks
+from posenc._ops.torch_compat import all_true
 from posenc._stored_tables import TableMismatchError, first_mismatch, rounding_of
 from posenc.migrate.form import REQUIRED, Axis, Form, Output
+
+_NEGATIVE = "a position is negative, and the replaced module wrapped or clamped those; do that before the call"
 
 
 class StoredTensor(NamedTuple):
@@ -16,6 +19,7 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     in_checkpoint: bool
     offset: int = 0  # the position of its first row
+    blank: int | None = None  # a row of zeros
     values: Tensor | None = None
     matters: bool = True  # whether the module's result depended on it
 
@@ -36,6 +40,7 @@ class Replacement(nn.Module):
         self.sinusoid, self.dropout = sinusoid, nn.Dropout(dropout)
         self.save_table = False
         self._form = form
+        self._fixed: set[str] = set()  # copied attributes on which the old module's result depended
         self._stored: dict[str, StoredTensor] = {}
         self.register_load_state_dict_pre_hook(_check_stored)  # type: ignore[no-untyped-call]
         self.register_state_dict_post_hook(_write_stored)  # type: ignore[no-untyped-call]
@@ -44,7 +49,7 @@ class Replacement(nn.Module):
         given = self._by_role(args, kwargs)
         outputs = [self._output(output, given) for output in self._form.outputs]
         if self._form.container is None:
-            return outputs[0]
+            return outputs[0].transpose(0, 1) if self._form.swaps_axes else outputs[0]
         return tuple(outputs) if self._form.container is tuple else outputs
 
     def extra_repr(self) -> str:
@@ -55,6 +60,11 @@ class Replacement(nn.Module):
         if name in self.__dict__.get("_stored", ()):
             return self._stored_tensor(name)
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_fixed", ()) and value != getattr(self, name):
+            raise AttributeError(f"the replaced module read {name}, and its replacement does not, so it cannot change")
+        super().__setattr__(name, value)
 
     def _by_role(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         arguments = self._form.arguments
@@ -119,12 +129,14 @@ class Replacement(nn.Module):
         form, x = self._form, given.get("input")
         if "positions" in given:
             positions: Tensor = given["positions"]
+            if not form.takes_negatives and not all_true(positions >= 0, _NEGATIVE):
+                raise ValueError(_NEGATIVE)
             return positions.float() if positions.dtype in (torch.float16, torch.bfloat16) else positions
         if x is not None and form.padding_id is not None:
             real = x != form.padding_id
             return real.cumsum(form.seq_axis) * real - 1  # type: ignore[no-any-return]
         length = given["length"] if x is None else x.shape[form.seq_axis]
-        device = self.sinusoid.default_device if x is None else x.device
+        device = given.get("device", self.sinusoid.default_device if x is None else x.device)
         positions = torch.arange(1 - length if relative else 0, length, device=device)
         positions = positions.flip(0) if form.descending else positions
         if "position" in given:
@@ -139,7 +151,10 @@ class Replacement(nn.Module):
         if stored.values is not None:
             return stored.values.to(sinusoid.default_device)
         rows = torch.Size(stored.shape).numel() // sinusoid.dim
-        return sinusoid.table(rows, offset=stored.offset, dtype=sinusoid.buffer_dtype).view(stored.shape)
+        table = sinusoid.table(rows, offset=stored.offset, dtype=sinusoid.buffer_dtype)
+        if stored.blank is not None:
+            table[stored.blank] = 0
+        return table.view(stored.shape)
 
     def _problem_with(self, key: str, loaded: Tensor) -> str | None:
         stored = self._stored[key]
@@ -147,7 +162,8 @@ class Replacement(nn.Module):
             table = loaded.squeeze((0, 1)) if loaded.ndim == 3 else loaded
             if table.shape[1:] != (self.sinusoid.dim,):
                 return f"expected {stored.shape}, with any number of rows"
-            return first_mismatch(table, self.sinusoid, stored.offset)
+            skipped = 0 if stored.blank is None else stored.blank + 1
+            return first_mismatch(table[skipped:], self.sinusoid, stored.offset + skipped)
         if not stored.matters:
             return None
         if loaded.shape != stored.shape:

@@ -14,9 +14,10 @@ Problem = Literal["wrong_axis", "constant", "wrong_frequencies", "merged_positio
 #: For each problem, what it is and how to mend it.
 _PROBLEMS: dict[Problem, tuple[str, str]] = {
     "wrong_axis": (
-        "Positions are counted along the batch, so a token is marked with its row and not with its place in the text",
+        "The batch is taken for the sequence, so what counts is a token's row and not its place in the text",
         "Count along the sequence: x + pe[:, :x.size(1)] for (batch, seq, dim), or x + pe[:x.size(0), None] for "
-        "(seq, batch, dim). If it is the example whose batch is on another axis, pass batch_dim= instead",
+        "(seq, batch, dim). Give the attention layers the same batch_first. "
+        "If it is the example whose batch is on another axis, pass batch_dim= instead",
     ),
     "constant": (
         "Every position gets the same vector",
@@ -103,12 +104,12 @@ class Audit:
 
     Attributes:
         findings: one for each position module, in the model's order.
-        model_problems: faults that only the model as a whole shows.
+        model_problems: faults that only the model as a whole shows, each with how it showed.
         replaced: the paths that `replace` has changed.
     """
 
     findings: tuple[Finding, ...]
-    model_problems: tuple[Problem, ...] = ()
+    model_problems: dict[Problem, str] = field(default_factory=dict, hash=False)
     replaced: tuple[str, ...] = ()
 
     @property
@@ -151,7 +152,10 @@ class Audit:
                 verdict = f"a sound sinusoid, {'replaced' if finding.path in self.replaced else 'ready to be replaced'}"
             yield f"{finding.path or 'the model'} ({finding.class_name}): {verdict}", list(_rows(finding))
         if self.model_problems:
-            yield "The model as a whole: FAULTY", [row for code in self.model_problems for row in _problem_rows(code)]
+            yield (
+                "The model as a whole: FAULTY",
+                [row for item in self.model_problems.items() for row in _problem_rows(*item)],
+            )
 
     def _summary(self) -> str:
         if self.problems:

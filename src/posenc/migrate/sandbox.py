@@ -3,6 +3,7 @@
 import operator
 import random
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from posenc._ops.torch_compat import eager_only, tree_leaves, tree_map_only
 
+_CONTAINERS = (dict, list, set, deque)
 _LOOKUPS = {nn.functional.embedding, torch.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select}
 
 
@@ -55,9 +57,9 @@ class Sandbox:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        containers: list[Any] = [vars(child) for child in module.modules()]
-        containers += [value for held in containers for value in held.values() if isinstance(value, (dict, list, set))]
-        self._containers = [(container, _content(container)) for container in containers]
+        held = _held([vars(child) for child in module.modules()])
+        self._containers = [(value, _content(value)) for value in held if isinstance(value, _CONTAINERS)]
+        self._generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
         tensors = {id(tensor): tensor for tensor in all_tensors(module).values()}.values()
         self._tensors = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
         self.devices = {tensor.device for tensor in tensors}
@@ -88,13 +90,35 @@ class Sandbox:
             now = _content(container)
             if len(now) != len(content) or any(map(operator.is_not, now, content)):
                 container.clear()
-                items = zip(content[::2], content[1::2], strict=True) if isinstance(container, dict) else content
-                (container.extend if isinstance(container, list) else container.update)(items)
+                if isinstance(container, dict):  # not by update, with which a Counter would count the pairs
+                    for key, value in zip(content[::2], content[1::2], strict=True):
+                        container[key] = value
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(content)
+        for generator, state in self._generators:
+            generator.set_state(state)
         for tensor, data, values in self._tensors:
             if not tensor.is_set_to(data):
                 tensor.data = data
             if not torch.equal(data.cpu(), values):
                 data.copy_(values)
+
+
+def _held(values: list[Any]) -> list[Any]:
+    """The containers and generators among these values, and within those containers, each once."""
+    found: dict[int, Any] = {}
+    while values:
+        value = values.pop()
+        if isinstance(value, (*_CONTAINERS, torch.Generator)) and id(value) not in found:
+            found[id(value)] = value
+            values += _content(value) if isinstance(value, _CONTAINERS) else []
+    return list(found.values())
+
+
+def advance_random_state(devices: set[torch.device]) -> None:
+    random.random(), np.random.rand()
+    for device in devices | {torch.device("cpu")}:
+        torch.rand(7, device=device)
 
 
 def _content(container: Any) -> list[Any]:

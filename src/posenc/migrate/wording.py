@@ -12,6 +12,7 @@ def in_words(form: Form) -> str:
     parts = [f"returns {' and '.join(returned)}"] * (returned != [names["sum"]])
     parts += [f"takes {form.arguments[0].name} as the {form.main}"] * (form.main != "input")
     parts += [f"takes {a.name} as the {a.role}" for a in form.arguments[1:] if a.role != "ignored"]
+    parts += ["swaps the first two axes"] * form.swaps_axes
     parts += ["counts down"] * form.descending
     parts += [f"repeats every {form.period} positions"] * (form.period is not None)
     parts += [f"skips the padding id {form.padding_id}"] * (form.padding_id is not None)
@@ -25,14 +26,17 @@ def in_python(form: Form | None, sinusoid: Sinusoidal, dropout: float) -> str:
         return f"posenc.{with_options(sinusoid, dropout=dropout)!r}"
     bare = f"posenc.{with_options(sinusoid, input_scale=1.0, seq_dim=-2)!r}"
     results = [_expression(form, output, bare, sinusoid) for output in form.outputs]
+    results = [f"({result}).transpose(0, 1)" if form.swaps_axes else result for result in results]
     shown = [a for n, a in enumerate(form.arguments) if n == 0 or a.default is REQUIRED or a.role == "offset"]
-    parameters = [f"{a.name}={a.default or 0}" if a.role == "offset" else a.name for a in shown]
+    parameters = [a.name if a is shown[0] or a.default is REQUIRED else f"{a.name}={a.default or 0}" for a in shown]
     parameters.sort(key=lambda parameter: "=" in parameter)
     return f"lambda {', '.join(parameters)}: {results[0] if form.container is None else '(' + ', '.join(results) + ')'}"
 
 
 def _is_a_plain_sum(form: Form) -> bool:
-    return form.is_plain and form.channel_axis == -1 and [output.kind for output in form.outputs] == ["sum"]
+    needs_more = any(argument.default is REQUIRED for argument in form.arguments[1:])
+    is_usual = form.is_plain and form.channel_axis == -1 and not form.swaps_axes and not needs_more
+    return is_usual and [output.kind for output in form.outputs] == ["sum"]
 
 
 def _expression(form: Form, output: Output, bare: str, sinusoid: Sinusoidal) -> str:
@@ -51,7 +55,7 @@ def _expression(form: Form, output: Output, bare: str, sinusoid: Sinusoidal) -> 
     if form.main == "positions" and axes:
         sizes = ["1" if axis is None else "-1" if axis == "channels" else f"{first}.shape[{axis}]" for axis in axes]
         table += f".reshape({', '.join(sizes)})"
-    elif form.main != "positions" and form.padding_id is None:
+    elif form.main != "positions" and form.padding_id is None and _given_positions(form) is None:
         table += ".T" * (axes.index("channels") < axes.index("rows"))
         if len(axes) > 2:
             table += f"[{', '.join(':' if isinstance(axis, str) else 'None' for axis in axes)}]"
@@ -60,13 +64,22 @@ def _expression(form: Form, output: Output, bare: str, sinusoid: Sinusoidal) -> 
     return table if output.kind == "table" else f"{scaled} + {table}"
 
 
+def _given_positions(form: Form) -> str | None:
+    """The name of the argument that always holds the positions, if one does."""
+    needed = [argument for n, argument in enumerate(form.arguments) if n == 0 or argument.default is REQUIRED]
+    return next((argument.name for argument in needed if argument.role == "positions"), None)
+
+
 def _positions(form: Form, relative: bool) -> str:
     first = form.arguments[0].name
-    if form.main == "positions":
-        return first
+    if given := _given_positions(form):
+        return given
     if form.padding_id is not None:
         return f"(({first} != {form.padding_id}).cumsum({form.seq_axis}) * ({first} != {form.padding_id}) - 1)"
     length = first if form.main == "length" else f"{first}.shape[{form.seq_axis}]"
     counted = f"torch.arange({f'1 - {length}, ' if relative else ''}{length}){'.flip(0)' * form.descending}"
+    for argument in form.arguments:
+        if argument.role == "position" and argument.default is REQUIRED:
+            return f"torch.full(({length},), {argument.name})"
     offset = next((argument.name for argument in form.arguments if argument.role == "offset"), None)
     return counted if offset is None else f"({counted} + {offset})"
