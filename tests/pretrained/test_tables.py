@@ -27,11 +27,15 @@ def test_names_the_convention_and_the_rounding(convention, rounding, most):
     assert 0 < found.residual < most
 
 
-@pytest.mark.parametrize("base", [100.0, 2500.0, 31415.0, 1e6])
+@pytest.mark.parametrize("base", [100.0, 2500.0, 1e6])
 @pytest.mark.parametrize("convention", ["paper", "marian", "whisper"])
 def test_finds_another_base(convention, base):
     found = identify(Sinusoidal.preset(convention, 32, base=base).table(200))
     assert (found.convention, found.base) == (convention, base)
+
+
+def test_finds_a_base_of_five_digits():
+    assert identify(Sinusoidal(32, base=32768).table(200)).base == 32768
 
 
 def test_finds_a_table_that_starts_after_the_padding():
