@@ -39,9 +39,9 @@ test-graphs: .venv/developer
 # Needs GCC on Linux. Python itself leaks at exit, so leak detection is off.
 test-sanitizers: .venv/developer
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/posenc build/sanitized/
-	gcc -O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fopenmp -fPIC -shared \
+	gcc -O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fPIC -shared \
 		-Wall -Wextra -Werror -Wno-psabi -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		$(filter %.c,$(KERNELS)) -lm -o build/sanitized/posenc/_ops/engines/_kernels.abi3.so
+		$(filter %.c,$(KERNELS)) -lm -ldl -o build/sanitized/posenc/_ops/engines/_kernels.abi3.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys tests/_ops/test_cpu.py
 

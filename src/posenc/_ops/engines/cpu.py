@@ -13,7 +13,7 @@ DETAIL = f"C kernels, {simd}, {'OpenMP' if openmp else 'one thread'}"
 
 # csrc/job.h holds the same numbering.
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
-_LAYOUTS = {"interleaved": 0, "sin_cos": 1, "cos_sin": 2, "doubled": 3}
+_LAYOUTS = {"interleaved": 0, "sin_cos": 1, "cos_sin": 2}
 
 Operand = tuple[object, ...]
 
@@ -29,7 +29,7 @@ def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axi
 def rotate(
     xs: Sequence[Tensor], outs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: int, inverse: bool
 ) -> None:
-    layout = _LAYOUTS["doubled" if interleaved else "sin_cos"]
+    layout = _LAYOUTS["interleaved" if interleaved else "sin_cos"]
     _run(True, xs[0].dtype, layout, seq_axis, source, -1.0 if inverse else 1.0, 1.0, *map(_operand, xs, outs))
 
 

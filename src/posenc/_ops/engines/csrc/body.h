@@ -4,33 +4,47 @@
 #include "waves.h"
 
 #define TILE_BYTES 32768
+#define PREFETCH_BYTES 4096 /* how far ahead; 2048 and 8192 measured no better */
+#define CACHE_LINE 64
 
 enum kernel { WRITE, ADD, ROTATE_INTERLEAVED, ROTATE_HALF };
 
-INLINE vec apply_one(enum kernel kernel, enum dtype dtype, const char *in, const real *wave, int64_t pairs,
-                     real input_scale, struct span span) {
+INLINE vec apply_one(enum kernel kernel, enum dtype dtype, const char *in, const real *wave, real input_scale,
+                     struct span span) {
     const vec w = read_reals(wave + span.first);
     if (kernel == WRITE) return w;
     const vec x = load(dtype, in, span);
     if (kernel == ADD) return w + x * input_scale;
-    return fused(x, w, SHUFFLE(x, x, SWAP_PAIRS) * read_reals(wave + 2 * pairs + span.first));
+    /* w holds a (sine, cosine) for each pair. */
+    return fused(x, SHUFFLE(w, w, ODDS_TWICE), SHUFFLE(x, x, SWAP_PAIRS) * negate_evens(SHUFFLE(w, w, EVENS_TWICE)));
 }
 
 /* Up to two vectors of adjacent channels. */
 INLINE void apply_adjacent(enum kernel kernel, enum dtype dtype, const char *in, char *out, const real *wave,
-                           int64_t pairs, real input_scale, int64_t first, int64_t count) {
+                           real input_scale, int64_t first, int64_t count) {
     struct span low = {first, MIN(count, LANES)}, high = {first + low.count, count - low.count};
-    store(dtype, out, low, apply_one(kernel, dtype, in, wave, pairs, input_scale, low), high,
-          apply_one(kernel, dtype, in, wave, pairs, input_scale, high));
+    store(dtype, out, low, apply_one(kernel, dtype, in, wave, input_scale, low), high,
+          apply_one(kernel, dtype, in, wave, input_scale, high));
 }
 
 /* Up to one vector of pairs whose members are `pairs` channels apart. */
+INLINE void turn_halves(enum dtype dtype, const char *in, const real *wave, int64_t pairs, struct span span, vec *u,
+                        vec *v) {
+    const vec x = load(dtype, in, span), y = load(dtype, in, (struct span){pairs + span.first, span.count});
+    const vec sine = read_reals(wave + span.first), cosine = read_reals(wave + pairs + span.first);
+    *u = fused(-y, sine, x * cosine), *v = fused(x, sine, y * cosine);
+}
+
+/* Up to two vectors of them, so that each half of a 16-bit row is written in whole vectors. */
 INLINE void rotate_halves(enum dtype dtype, const char *in, char *out, const real *wave, int64_t pairs, int64_t first,
                           int64_t count) {
-    struct span low = {first, count}, high = {pairs + first, count};
-    vec u = load(dtype, in, low), v = load(dtype, in, high);
-    vec sine = read_reals(wave + low.first), cosine = read_reals(wave + high.first);
-    store(dtype, out, low, fused(-v, sine, u * cosine), high, fused(u, sine, v * cosine));
+    const struct span a = {first, MIN(count, LANES)}, b = {first + a.count, count - a.count};
+    const struct span far_a = {pairs + a.first, a.count}, far_b = {pairs + b.first, b.count};
+    vec u_a, v_a, u_b, v_b;
+    turn_halves(dtype, in, wave, pairs, a, &u_a, &v_a);
+    if (!b.count) return store(dtype, out, a, u_a, far_a, v_a);
+    turn_halves(dtype, in, wave, pairs, b, &u_b, &v_b);
+    store(dtype, out, a, u_a, b, u_b), store(dtype, out, far_a, v_a, far_b, v_b);
 }
 
 /* The waves of `count` positions of one row, `pitch` values apart, and the slices that are to take them. */
@@ -50,6 +64,9 @@ INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const 
     /* The innermost loop runs along the tile, or across the slices if the tile is one position. */
     const bool across = tile.count == 1;
     const struct axis step = across ? inner : position;
+    /* 16-bit rows are bound by arithmetic, so prefetching only slows them. */
+    const bool prefetches = kernel >= ROTATE_INTERLEAVED && size_of(dtype) > 2;
+    const int64_t ahead = prefetches ? MAX(1, PREFETCH_BYTES / changed_bytes) : 0;
     const int64_t wave_step = across ? 0 : tile.pitch;
 
     for (int64_t slice = slices * tile.part / tile.parts; slice < end;) {
@@ -64,9 +81,17 @@ INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const 
         const char *in = kernel == WRITE ? x->out : x->in + from;
         char *out = x->out + to;
         for (const real *wave = tile.values; rows--; in += step.in, out += step.out, wave += wave_step) {
+            if (prefetches) {
+                /* The processor's own prefetcher loses track at the end of each tile, and between half rows. */
+                const bool within = across || rows >= ahead;
+                const char *next_in = in + (within ? ahead * step.in : inner.in + (ahead - tile.count) * step.in);
+                char *next_out = out + (within ? ahead * step.out : inner.out + (ahead - tile.count) * step.out);
+                for (int64_t byte = 0; byte < changed_bytes; byte += CACHE_LINE)
+                    __builtin_prefetch(next_in + byte), __builtin_prefetch(next_out + byte, 1);
+            }
 #define HALVES(k, count) rotate_halves(dtype, in, out, wave, pairs, k, count)
-#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, pairs, input_scale, k, count)
-            if (kernel == ROTATE_HALF) IN_STRIDES(pairs, LANES, ragged, HALVES);
+#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, input_scale, k, count)
+            if (kernel == ROTATE_HALF) IN_STRIDES(pairs, 2 * LANES, ragged, HALVES);
             else IN_STRIDES(changed, 2 * LANES, ragged, ADJACENT);
             if (ragged && kept_bytes && in != out) memmove(out + changed_bytes, in + changed_bytes, kept_bytes);
         }
@@ -75,11 +100,11 @@ INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const 
 
 /* These two pass constants on, so that the compiler makes one loop for each kernel and dtype. */
 INLINE void choose_kernel(enum dtype dtype, const struct job *job, const struct operand *x, struct tile tile) {
-    const bool ragged = job->pairs % LANES || job->width != 2 * job->pairs;
+    const bool ragged = job->pairs % (job->layout == INTERLEAVED ? LANES : 2 * LANES) || job->width != 2 * job->pairs;
     if (!x->in) apply_tile(WRITE, dtype, true, job, x, tile);
     else if (!job->rotation) apply_tile(ADD, dtype, true, job, x, tile);
-    else if (job->layout == DOUBLED && ragged) apply_tile(ROTATE_INTERLEAVED, dtype, true, job, x, tile);
-    else if (job->layout == DOUBLED) apply_tile(ROTATE_INTERLEAVED, dtype, false, job, x, tile);
+    else if (job->layout == INTERLEAVED && ragged) apply_tile(ROTATE_INTERLEAVED, dtype, true, job, x, tile);
+    else if (job->layout == INTERLEAVED) apply_tile(ROTATE_INTERLEAVED, dtype, false, job, x, tile);
     else if (ragged) apply_tile(ROTATE_HALF, dtype, true, job, x, tile);
     else apply_tile(ROTATE_HALF, dtype, false, job, x, tile);
 }
@@ -110,10 +135,10 @@ bool WORK(const struct job *job, int thread, int threads) {
     struct waves waves = {.padded = (job->pairs + LANES - 1) / LANES * LANES};
     /* The sinusoid of an odd width may end on a zero channel that no pair fills. */
     const int64_t zeros = !job->rotation && job->width > 2 * waves.padded ? LANES : 0;
-    const int64_t pitch = (job->layout == DOUBLED ? 4 : 2) * waves.padded + zeros;
+    const int64_t pitch = 2 * waves.padded + zeros;
     const int64_t span = tile_length(job, pitch), tile_size = span * pitch + 2 * LANES; /* a last vector overhangs */
 
-    const size_t phase_bytes = waves.padded * sizeof(uint64_t), line = 64;
+    const size_t phase_bytes = waves.padded * sizeof(uint64_t), line = CACHE_LINE;
     char *memory = malloc(line + phase_bytes + (tile_size + 2 * waves.padded * (1 + STEPS)) * sizeof(real));
     if (!memory) return false;
     waves.phases = (uint64_t *)(memory + line - (uintptr_t)memory % line);

@@ -1,4 +1,4 @@
-/* One call of a kernel, as module.c describes it to the three builds of body.h. */
+/* One call of a kernel, as module.c describes it to each build of body.h. */
 #pragma once
 
 #include <math.h>
@@ -9,10 +9,13 @@
 
 #define MAX_DIMS 64
 
-/* cpu.py holds the same numbering. DOUBLED is a (cos, cos) for each pair and then a (-sin, sin) for each, which is
- * what the rotation of adjacent channels multiplies by. */
+#if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 10)
+#define HAS_AVX512_BUILD
+#endif
+
+/* cpu.py holds the same numbering. */
 enum dtype { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
-enum layout { INTERLEAVED, SIN_COS, COS_SIN, DOUBLED };
+enum layout { INTERLEAVED, SIN_COS, COS_SIN };
 
 /* One axis of an input and its output. Strides are in bytes. */
 struct axis {
@@ -51,4 +54,4 @@ struct job {
 
 /* Do share `thread` out of `threads` of the job. False means that memory ran out. */
 typedef bool worker(const struct job *job, int thread, int threads);
-worker work_float, work_double, work_avx2;
+worker work_float, work_double, work_avx2, work_avx512;

@@ -1,13 +1,10 @@
 /* The Python entry point. It takes addresses and strides, not tensors, so one build serves every torch release.
  * cpu.py is the only caller, and everything it passes has been checked. */
-#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
+#include <dlfcn.h>
 
 #include "job.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -15,7 +12,15 @@
 /* Below this many elements a thread, waking it costs more than it saves. */
 #define GRAIN 32768
 
-static worker *work_single = work_float;
+/* The build for float32 arithmetic, and a wider one for rows that are whole vectors of 16 pairs. */
+static worker *work_single = work_float, *work_wide = NULL;
+
+/* The OpenMP runtime that torch has loaded. Linking one would start a second pool of threads if it were another's, as
+ * Clang's is. The runtimes of GCC, LLVM and Intel all export these names. */
+static struct {
+    void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+    int (*thread)(void), (*threads)(void);
+} openmp;
 
 static int64_t integer_at(PyObject *tuple, Py_ssize_t index) {
     PyObject *item = PyTuple_GetItem(tuple, index);
@@ -85,18 +90,24 @@ static bool parse_angles(PyObject *tuple, struct job *job) {
     return ((job->turns || !job->pairs) && has_positions == !!job->positions) || refuse("positions have no memory");
 }
 
+struct team {
+    worker *work;
+    const struct job *job;
+    bool failed;
+};
+
+static void do_share(void *argument) {
+    struct team *team = argument;
+    if (!team->work(team->job, openmp.thread(), openmp.threads())) __atomic_store_n(&team->failed, true, __ATOMIC_RELAXED);
+}
+
 static bool share_out(const struct job *job, int threads) {
-    worker *work = job->dtype == FLOAT64 ? work_double : work_single;
-#ifdef _OPENMP
+    worker *work = job->dtype == FLOAT64 ? work_double : work_wide && job->pairs % 16 == 0 ? work_wide : work_single;
     /* One thread never enters OpenMP, whose pool does not survive a fork; DataLoader workers ask for one. */
-    if (threads > 1) {
-        bool done = true;
-#pragma omp parallel num_threads(threads) reduction(&& : done)
-        done = work(job, omp_get_thread_num(), omp_get_num_threads());
-        return done;
-    }
-#endif
-    return (void)threads, work(job, 0, 1);
+    if (threads <= 1 || !openmp.parallel) return work(job, 0, 1);
+    struct team team = {work, job, false};
+    openmp.parallel(do_share, &team, (unsigned)threads, 0);
+    return !team.failed;
 }
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -125,15 +136,34 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
     return Py_BuildValue("");
 }
 
-static bool wants_avx2(void) {
+/* Choose the builds for this processor, and name the widest. */
+static const char *choose_builds(void) {
+    const char *portable = getenv("POSENC_PORTABLE");
+    if (portable && *portable == '1') return "portable";
 #ifdef __x86_64__
     unsigned a, b, c, d;
-    const char *portable = getenv("POSENC_PORTABLE");
-    return !(portable && *portable == '1') && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
-#else
-    return false;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__get_cpuid(1, &a, &b, &c, &d) ||
+        !(c & bit_F16C))
+        return "portable";
+    work_single = work_avx2;
+#ifdef HAS_AVX512_BUILD
+    /* Every processor with AVX512-BF16 has DQ, BW and VL too. The test for F covers the operating system. */
+    if (__builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVX512BF16) {
+        work_wide = work_avx512;
+        return "avx512";
+    }
 #endif
+    return "avx2";
+#else
+    return "portable";
+#endif
+}
+
+static bool find_openmp(void) {
+    *(void **)&openmp.thread = dlsym(RTLD_DEFAULT, "omp_get_thread_num");
+    *(void **)&openmp.threads = dlsym(RTLD_DEFAULT, "omp_get_num_threads");
+    if (openmp.thread && openmp.threads) *(void **)&openmp.parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    return openmp.parallel;
 }
 
 static PyMethodDef methods[] = {
@@ -144,17 +174,12 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-#ifdef __x86_64__
-    if (wants_avx2()) work_single = work_avx2;
-#endif
-#ifdef _OPENMP
-    const long openmp = 1;
-#else
-    const long openmp = 0;
-#endif
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddStringConstant(module, "simd", wants_avx2() ? "avx2" : "portable") < 0 ||
-                   PyModule_AddIntConstant(module, "openmp", openmp) < 0))
+    if (module && (PyModule_AddStringConstant(module, "simd", choose_builds()) < 0 ||
+                   PyModule_AddIntConstant(module, "openmp", find_openmp()) < 0))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* a call shares nothing with another */
+#endif
     return module;
 }

@@ -23,14 +23,24 @@ typedef u32 bits;
 #define SHUFFLE(a, b, order) __builtin_shuffle(a, b, (bits){order})
 #endif
 
-#if LANES == 8
+#if LANES == 16
+#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define SWAP_PAIRS 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14
+#define EVENS_TWICE 0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 12, 12, 14, 14
+#define ODDS_TWICE 1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15
+#elif LANES == 8
 #define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
 #define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 #define SWAP_PAIRS 1, 0, 3, 2, 5, 4, 7, 6
+#define EVENS_TWICE 0, 0, 2, 2, 4, 4, 6, 6
+#define ODDS_TWICE 1, 1, 3, 3, 5, 5, 7, 7
 #else
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define SWAP_PAIRS 1, 0, 3, 2
+#define EVENS_TWICE 0, 0, 2, 2
+#define ODDS_TWICE 1, 1, 3, 3
 #endif
 
 INLINE int size_of(enum dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
@@ -39,6 +49,11 @@ INLINE vec splat(real value) { return value - (vec){0}; }
 
 INLINE bits choose(bits condition, bits yes, bits no) { return (condition & yes) | (~condition & no); }
 
+INLINE vec negate_evens(vec v) {
+    const vec sign = splat(-0.0), none = {0}, zipped = SHUFFLE(sign, none, ZIP_LOW);
+    return (vec)((bits)v ^ (bits)zipped);
+}
+
 /* Not memcpy, which GCC would split into 16-byte moves. */
 typedef vec unaligned __attribute__((aligned(1), may_alias));
 INLINE vec read_reals(const void *from) { return *(const unaligned *)from; }
@@ -46,7 +61,9 @@ INLINE void write_reals(void *to, vec v) { *(unaligned *)to = v; }
 
 /* a * b + c. Saying which product is fused keeps the bits the same in every copy of a loop. */
 INLINE vec fused(vec a, vec b, vec c) {
-#ifdef AVX2
+#if defined(AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(AVX2)
     return _mm256_fmadd_ps(a, b, c);
 #else
     return a * b + c;
@@ -54,8 +71,10 @@ INLINE vec fused(vec a, vec b, vec c) {
 }
 
 INLINE vec clamp_to_unit(vec v) {
-#ifdef AVX2
     /* As integers, to leave the multipliers free: a signed minimum caps positive floats, an unsigned one negative. */
+#if defined(AVX512)
+    return (vec)_mm512_min_epu32(_mm512_min_epi32((__m512i)v, (__m512i)splat(1)), (__m512i)splat(-1));
+#elif defined(AVX2)
     return (vec)_mm256_min_epu32(_mm256_min_epi32((__m256i)v, (__m256i)splat(1)), (__m256i)splat(-1));
 #else
     v = (vec)choose((bits)(v > 1), (bits)splat(1), (bits)v);
@@ -74,6 +93,32 @@ INLINE vec widen(enum dtype dtype, const char *from) { return (void)dtype, read_
 
 INLINE void narrow(enum dtype dtype, char *to_a, vec a, char *to_b, vec b) {
     (void)dtype, write_reals(to_a, a), write_reals(to_b, b);
+}
+
+#elif defined(AVX512)
+INLINE vec widen(enum dtype dtype, const char *from) {
+    if (dtype == FLOAT32) return read_reals(from);
+    __m256i halves = _mm256_loadu_si256((const __m256i *)from);
+    return dtype == FLOAT16 ? (vec)_mm512_cvtph_ps(halves) : (vec)((u32)_mm512_cvtepu16_epi32(halves) << 16);
+}
+
+INLINE void narrow(enum dtype dtype, char *to_a, vec a, char *to_b, vec b) {
+    if (dtype == FLOAT32) return write_reals(to_a, a), write_reals(to_b, b);
+    __m256i low, high;
+    const int subnormal = 0x20; /* a class of VFPCLASSPS */
+    if (dtype == FLOAT16) {
+        low = _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), high = _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT);
+    } else if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, subnormal),
+                                                    _mm512_fpclass_ps_mask(b, subnormal)), 1)) {
+        /* The instruction rounds as torch does, except that it would take a subnormal number for zero. */
+        const __m512i both = (__m512i)_mm512_cvtne2ps_pbh(b, a);
+        if (to_b == to_a + sizeof low) return _mm512_storeu_si512(to_a, both);
+        low = _mm512_castsi512_si256(both), high = _mm512_extracti64x4_epi64(both, 1);
+    } else {
+        low = _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(a));
+        high = _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(b));
+    }
+    _mm256_storeu_si256((__m256i *)to_a, low), _mm256_storeu_si256((__m256i *)to_b, high);
 }
 
 #elif defined(AVX2)

@@ -127,8 +127,7 @@ INLINE void lay_out(enum layout layout, struct sink sink, int64_t pairs, int64_t
     const struct span first = {k, count}, second = {pairs + k, count};
     if (layout == INTERLEAVED) emit_zipped(sink, 2 * k, count, s, c);
     else if (layout == SIN_COS) emit(sink, first, s, second, c);
-    else if (layout == COS_SIN) emit(sink, first, c, second, s);
-    else emit_zipped(sink, 2 * k, count, c, c), emit_zipped(sink, 2 * (pairs + k), count, -s, s);
+    else emit(sink, first, c, second, s);
 }
 
 /* Run `step(k, count)` over `total` items, so that every call but the last has the constant count `stride`. */
@@ -175,7 +174,7 @@ static void fill_row(const struct job *job, struct waves *waves, int64_t token, 
     const bool has_gain = job->sin_gain != 1 || job->cos_gain != 1;
     /* The branches that look alike let the compiler make a loop for each common case. */
     if (!step)
-        for (int64_t c = 0; c < (job->layout == DOUBLED ? 4 : 2) * job->pairs; c++) sink.out[c] = NAN;
+        for (int64_t c = 0; c < 2 * job->pairs; c++) sink.out[c] = NAN;
     else if (job->layout == INTERLEAVED && !has_gain && sink.in) add_angles(INTERLEAVED, false, job, waves, step, sink);
     else if (job->layout == INTERLEAVED && !has_gain) add_angles(INTERLEAVED, false, job, waves, step, sink);
     else if (job->layout == SIN_COS && !has_gain) add_angles(SIN_COS, false, job, waves, step, sink);
