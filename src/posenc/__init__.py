@@ -1,4 +1,4 @@
-"""Exact, stateless position encodings for PyTorch Transformers."""
+"""Exact position encodings for PyTorch Transformers."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _MODULES = ("checks", "compat", "functional", "lab", "migrate", "plot", "positions", "pretrained", "scaling", "testing")
 _HOMES = {
     **dict.fromkeys(("backends", "set_backend", "use_backend"), "posenc._ops.backends"),
+    **dict.fromkeys(("clear_tables", "set_table_limit", "table_bytes"), "posenc._ops.kept"),
     **dict.fromkeys(("attach", "audit", "detach", "replace"), "posenc.migrate"),
 }
 
@@ -34,6 +35,7 @@ __all__ = [
     "backends",
     "build",
     "checks",
+    "clear_tables",
     "compat",
     "detach",
     "functional",
@@ -43,6 +45,8 @@ __all__ = [
     "replace",
     "scaling",
     "set_backend",
+    "set_table_limit",
+    "table_bytes",
     "use_backend",
 ]
 
@@ -50,6 +54,7 @@ if TYPE_CHECKING:
     from posenc import checks, compat, functional, positions, scaling
     from posenc import lab as lab
     from posenc._ops.backends import backends, set_backend, use_backend
+    from posenc._ops.kept import clear_tables, set_table_limit, table_bytes
     from posenc.encodings import *
     from posenc.migrate import attach, audit, detach, replace
 else:

@@ -18,3 +18,11 @@ def inverse_frequencies(pairs: int, base: float | Decimal, steps: float) -> list
     with precisely():
         ratio = (-Decimal(base).ln() / Decimal(steps)).exp()
         return list(accumulate(repeat(ratio, pairs), mul, initial=Decimal(1)))[:pairs]
+
+
+def inverse_root(value: Decimal, degree: int) -> Decimal:
+    """`value ** (-1 / degree)`, by two steps of Newton's method from float64. `ln` and `exp` take ten times as long."""
+    root = Decimal(float(value) ** (-1 / degree))
+    for _ in range(2):
+        root += root * (1 - value * root**degree) / degree
+    return root

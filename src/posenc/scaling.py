@@ -118,9 +118,12 @@ class DynamicNTK(Scaling):
         self._check_numbers("factor", least=1)
         self._check_length("original_length")
 
+    def stretch(self, length: int) -> Decimal:
+        """The factor of `NTK` at this length."""
+        return 1 + Decimal(self.factor) * max(length - self.original_length, 0) / self.original_length
+
     def _rescale(self, theta: list[Decimal], base: Decimal, length: int) -> list[Decimal]:
-        excess = max(length - self.original_length, 0)
-        return _stretch_base(theta, 1 + Decimal(self.factor) * excess / self.original_length)
+        return _stretch_base(theta, self.stretch(length))
 
 
 @dataclass(frozen=True)

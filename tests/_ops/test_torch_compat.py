@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -40,6 +41,37 @@ def test_what_is_tracing(run, name, is_transform):
     ((found, was_transformed),) = seen
     assert found is None if name is None else name in found
     assert was_transformed == is_transform
+
+
+def test_a_mode_that_only_watches_is_not_tracing_and_can_be_hidden_from():
+    seen = []
+
+    def look(x):
+        seen.append((torch_compat.watched(), torch_compat.tracing(x)))
+        with torch_compat.unobserved():
+            return x @ x.T
+
+    look(X)
+    with FlopCounterMode(display=False) as counter:
+        look(X)
+    make_fx(look)(X)
+    assert seen == [(False, False), (True, False), (True, True)]
+    assert counter.get_total_flops() == 0
+
+
+def test_autocast_is_seen():
+    with torch.autocast("cpu"):
+        assert torch_compat.autocasting()
+    assert not torch_compat.autocasting()
+
+
+def test_a_function_runs_once_while_a_graph_is_made_and_a_tensor_is_static():
+    calls, table = [], torch_compat.with_static_address(torch.ones(3))
+    once = torch_compat.constant_in_graphs(lambda: calls.append(1) or 2)
+    compiled = torch.compile(lambda x: x * once() + table, fullgraph=True, backend="eager")
+    assert [compiled(X).sum().item() for _ in range(3)] == [18] * 3
+    assert calls == [1]
+    assert table._dynamo_static_input_type
 
 
 def test_tensors_whose_values_are_not_in_memory():

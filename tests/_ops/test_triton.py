@@ -262,11 +262,14 @@ version, triton.__version__ = triton.__version__, "3.2.0"
 reason()
 triton.__version__ = version
 reason()
+torch.cuda.is_available = lambda: True
+reason()
 """
-    missing, old, idle = python("-c", script, CUDA_VISIBLE_DEVICES="").splitlines()
+    missing, old, idle, bare = python("-c", script, CUDA_VISIBLE_DEVICES="", CC="no-such-compiler").splitlines()
     assert "Triton 3.2.0 is older than 3.6" in old
     assert "import of triton halted" in missing
     assert "no CUDA device" in idle
+    assert "no C compiler" in bare
 
 
 def decode_step():

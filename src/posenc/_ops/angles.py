@@ -31,6 +31,13 @@ class Angles(NamedTuple):
     positions: Tensor | None  # (rows or 1, seq, axes), int64, float32 or float64; None is 0, 1, 2, … on one axis
     offset: int
     gain: float  # multiplies the sines and cosines
+    formula: bytes | None = None  # the same for equal turns, so it is the key of whatever is kept for them
+    recurs: bool = True  # False where the turns change with the length, so that a table of them would serve once
+
+    def part(self, first: int, count: int) -> "Angles":
+        if self.positions is None:
+            return self._replace(offset=self.offset + first)
+        return self._replace(positions=self.positions.narrow(1, first, count))
 
 
 class Tables(NamedTuple):
@@ -38,6 +45,9 @@ class Tables(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+    def part(self, first: int, count: int) -> "Tables":
+        return Tables(self.cos.narrow(1, first, count), self.sin.narrow(1, first, count))
 
 
 Source = Angles | Tables
@@ -55,6 +65,17 @@ def to_turns(frequencies: Sequence[Sequence[Decimal]]) -> Constant:
     return Constant([[fine, [[n >> 31 for n in row] for row in whole]]], torch.int64)
 
 
+def geometric_turns(ratio: Decimal, pairs: int) -> list[list[list[int]]]:
+    """One row of turns for the frequencies 1, ratio, ratio², … with a ratio of at most 1, in fixed-point integers."""
+    with precisely():
+        step, value = int(ratio * 2**128), int(2**128 / TAU)
+    fine = []
+    for _ in range(pairs):
+        fine.append((value + 2**63) >> 64)
+        value = value * step >> 128
+    return [[fine], [[n >> 31 for n in fine]]]
+
+
 def to_frequencies(turns: Tensor, dtype: torch.dtype) -> Tensor:
     """Radians per position, (rows, axes, pairs)."""
     return (turns[:, 1].to(dtype) * 2.0**31 + (turns[:, 0] % 2**31).to(dtype)) * RADIANS_PER_PHASE
@@ -66,16 +87,18 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:
     """The angles less their whole turns, (rows or 1, length, pairs), differentiable in fractional positions."""
-    turns, positions, offset, _ = angles
-    if positions is None:
-        whole = torch.arange(offset, offset + length, device=turns.device)[None, :, None]
-    elif positions.is_floating_point():
+    turns, positions, offset = angles[:3]
+    if positions is not None and positions.is_floating_point():
         return _fractional_radians(turns, positions, offset, dtype)
-    else:
-        whole = positions if type(offset) is int and offset == 0 else positions + offset
-    phase = _dot(whole, turns[:, 0]).to(dtype)
-    # In place is faster, but torch 2.6 cannot export it.
-    return phase * RADIANS_PER_PHASE if torch.compiler.is_compiling() else phase.mul_(RADIANS_PER_PHASE)
+    return phases(angles, length, turns[:, 0]).to(dtype) * RADIANS_PER_PHASE
+
+
+def phases(angles: Angles, length: int, fine: Tensor) -> Tensor:
+    """The wrapping product of integer positions with `(rows or 1, axes, channels)` turns."""
+    positions, offset = angles.positions, angles.offset
+    if positions is None:
+        return _dot(torch.arange(offset, offset + length, device=fine.device)[None, :, None], fine)
+    return _dot(positions if type(offset) is int and offset == 0 else positions + offset, fine)
 
 
 def _fractional_radians(turns: Tensor, positions: Tensor, offset: int, dtype: torch.dtype) -> Tensor:

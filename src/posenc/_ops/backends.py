@@ -127,6 +127,18 @@ def choose(xs: Sequence[Tensor], source: Source) -> Engine | None:
     raise RuntimeError(f'the {_selected} backend cannot serve {obstacle}; use set_backend("auto")')
 
 
+def is_named() -> bool:
+    """Whether a kernel was chosen by name, so that it must serve every call or refuse it."""
+    return _selected == "cpu" or _selected == "triton"
+
+
+def is_plain_on(x: Tensor) -> bool | None:
+    """Whether plain PyTorch serves this tensor and not the C kernels. None if a kernel was chosen by name."""
+    if _selected == "auto":
+        return not x.is_cpu or isinstance(_load("cpu"), str)
+    return True if _selected == "reference" else None
+
+
 @cache
 def _load(name: str) -> _Native | str:
     """A native backend, or why there is none."""

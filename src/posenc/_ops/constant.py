@@ -1,11 +1,12 @@
 """A tensor that belongs to a formula, not to a model's state."""
 
+import pickle
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from posenc._ops.torch_compat import tracer
+from posenc._ops.torch_compat import tracing, unobserved
 
 CPU = torch.device("cpu")
 
@@ -19,6 +20,7 @@ class Constant:
     def __init__(self, values: Any, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
             self.master = torch.tensor(values, dtype=dtype, device=CPU)
+        self.key = pickle.dumps(values)  # the same for equal constants
         self._copies: dict[torch.device, Tensor] = {}
 
     def on(self, device: torch.device) -> Tensor:
@@ -27,10 +29,13 @@ class Constant:
             return self.master
         if device in self._copies:
             return self._copies[device]
-        if device.type == "meta" or tracer():
+        if tracing():
             return self.master.to(device)
-        with torch.inference_mode(False):
+        with unobserved(), torch.inference_mode(False):
             return self._copies.setdefault(device, self.master.to(device))
+
+    def __deepcopy__(self, memo: Any) -> "Constant":
+        return self  # it never changes, and its copies on devices stay ready
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As numbers, so that torch.load's map_location cannot take the master off the CPU.

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc._ops import reference
+from posenc._ops import reference, traced, waves
 from posenc._ops.angles import Angles, Source, Tables, working_dtype
-from posenc._ops.backends import Engine, choose
+from posenc._ops.backends import Engine, choose, is_named
+from posenc._ops.engines import eager
 from posenc._ops.torch_compat import tracer
+from posenc._ops.waves import Channels
 
 
 def sinusoid(angles: Angles, shape: Sequence[int], length: int, layout: str, dtype: torch.dtype) -> Tensor:
@@ -24,9 +26,17 @@ def sinusoid(angles: Angles, shape: Sequence[int], length: int, layout: str, dty
 
 
 def add_sinusoid(x: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> Tensor:
-    if (engine := choose((x,), angles)) is None:
-        waves = reference.sinusoid(angles, x.shape[seq_axis], x.shape[-1], layout, working_dtype(x.dtype))
-        return reference.add(x, reference.align(waves, x.ndim, seq_axis), input_scale)
+    engine = choose((x,), angles)
+    length, channels = x.shape[seq_axis], Channels(layout, x.shape[-1], working_dtype(x.dtype))
+    if engine is None:
+        rows = traced.rows(angles, length, channels, x)
+        return reference.add(x, reference.align(rows, x.ndim, seq_axis), input_scale)
+    # The kernel would round differently from the table with a scale, and is faster than a lookup of positions.
+    is_bare = input_scale == 1 and angles.positions is None and not is_named()
+    if x.dtype == channels.dtype and (engine is eager or is_bare):
+        found = waves.kept_rows(angles, length, channels, x, waves.write if engine is eager else _write_with_kernel)
+        if found is not None:
+            return reference.add(x, reference.align(found, x.ndim, seq_axis), input_scale)
     if x.requires_grad and torch.is_grad_enabled():
         return _Add.apply(x, engine, angles, layout, seq_axis, input_scale)  # type: ignore[no-any-return, no-untyped-call]
     return _add(x, engine, angles, layout, seq_axis, input_scale)
@@ -42,6 +52,13 @@ def rotate(xs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: in
     engine.rotate(xs, xs, source, interleaved, seq_axis, False)
     torch.autograd.graph.increment_version(xs)  # so that autograd notices if it had saved one of them
     return xs
+
+
+def _write_with_kernel(out: Tensor, angles: Angles, channels: Channels) -> None:
+    """So that the table holds the bits that the kernel would add."""
+    engine = choose((out,), angles)
+    assert engine is not None
+    engine.sinusoid(None, out, angles, channels.layout, 1, 1.0)
 
 
 def _with_output(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,10 +80,12 @@ def _rotate(
     xs: Sequence[Tensor], engine: Engine | None, source: Source, interleaved: bool, seq_axis: int, inverse: bool
 ) -> Sequence[Tensor]:
     if engine is None or not (xs[0].numel() and xs[-1].numel()):
-        cos, sin = reference.cos_sin(source, xs[0].shape[seq_axis], working_dtype(xs[0].dtype))
-        return [reference.rotate(x, cos, -sin if inverse else sin, interleaved, seq_axis) for x in xs]
+        return traced.rotate(xs, source, interleaved, seq_axis, inverse)
     if (xs[0].requires_grad or xs[-1].requires_grad) and torch.is_grad_enabled():
         return _Rotate.apply(engine, source, interleaved, seq_axis, inverse, *xs)  # type: ignore[no-any-return, no-untyped-call]
+    if engine is eager and xs[0].numel() <= eager.FEW_ELEMENTS:
+        cos, sin = eager.factors(source, xs[0].shape[seq_axis], interleaved, xs[0], seq_axis)
+        return eager.rotated(xs, (cos, -sin if inverse else sin), interleaved)
     xs, outs = zip(*map(_with_output, xs), strict=True)
     engine.rotate(xs, outs, source, interleaved, seq_axis, inverse)
     return outs

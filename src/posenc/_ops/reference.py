@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.angles import Angles, Source, Tables, radians, working_dtype
+from posenc._ops.torch_compat import autocasting
 
 
 def cos_sin(source: Source, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -16,6 +17,8 @@ def cos_sin(source: Source, length: int, dtype: torch.dtype) -> tuple[Tensor, Te
 
 def align(values: Tensor, ndim: int, seq_axis: int) -> Tensor:
     """View (rows or 1, seq, channels) to broadcast against a tensor whose rows are its first axis other than seq."""
+    if values.ndim == 2:  # all rows alike
+        return values if seq_axis == ndim - 2 else values[(slice(None),) + (None,) * (ndim - 2 - seq_axis)]
     if ndim == 2:
         return values[0]
     if seq_axis == 0:
@@ -47,7 +50,8 @@ def sinusoid(angles: Angles, length: int, dim: int, layout: str, dtype: torch.dt
 def add(x: Tensor, encoding: Tensor, input_scale: float) -> Tensor:
     """`x * input_scale + encoding`, rounded once to the dtype of `x`."""
     if input_scale == 1:
-        return (x + encoding).to(x.dtype)
+        out = x + encoding
+        return out if out.dtype == x.dtype else out.to(x.dtype)
     return torch.add(encoding, x.to(working_dtype(x.dtype)), alpha=input_scale).to(x.dtype)
 
 
@@ -55,7 +59,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, seq_axis: int
     pairs, wide = cos.shape[-1], x.to(cos.dtype)
     cos, sin = align(cos, x.ndim, seq_axis), align(sin, x.ndim, seq_axis)
     u, v = split_pairs(wide, pairs, interleaved)
-    out = join_pairs(u * cos - v * sin, u * sin + v * cos, interleaved)
+    joined = cos.dtype if autocasting() else x.dtype  # rounding first saves Inductor a pass over memory
+    out = join_pairs((u * cos - v * sin).to(joined), (u * sin + v * cos).to(joined), interleaved)
     if 2 * pairs < x.shape[-1]:
-        out = torch.cat((out, wide[..., 2 * pairs :]), -1)
+        out = torch.cat((out, x[..., 2 * pairs :].to(joined)), -1)
     return out.to(x.dtype)

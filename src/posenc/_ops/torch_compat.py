@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell the two apart
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
@@ -32,6 +35,45 @@ def tracer(*tensors: Tensor) -> str | None:
     return None
 
 
+def tracing(*tensors: Tensor) -> bool:
+    """As `tracer`, except that a dispatch mode that only watches real tensors, as a FLOP counter does, is no tracer."""
+    if transformed() or (_C._len_torch_dispatch_stack() and any(map(_C._get_dispatch_mode, _TRACING_MODES))):
+        return True
+    return any(type(x) not in _PLAIN_TYPES for x in tensors)
+
+
+def autocasting() -> bool:
+    """On any device. Autocast refuses to concatenate tensors of the 16-bit dtype that it was not set to."""
+    return _C._is_any_autocast_enabled()
+
+
+def watched() -> bool:
+    """Whether anything at all looks at the operations that run."""
+    return transformed() or _C._len_torch_dispatch_stack() > 0
+
+
+def constant_in_graphs(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would load the compiler when posenc is imported."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def with_static_address(x: Tensor) -> Tensor:
+    """Tell the compiler that a global is as fixed as a buffer, so that no CUDA graph copies it at each replay."""
+    torch._dynamo.mark_static_address(x)
+    return x
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hide work from dispatch modes. Selective checkpointing needs the same operations in both of its passes."""
+    return _python_dispatch._disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
+
+
+def cuda_stream(device: torch.device) -> int:
+    """The current stream, 0 for the default. torch.cuda.current_stream takes longer than a launch."""
+    return _C._cuda_getCurrentRawStream(device.index)
+
+
 def transformed() -> bool:
     """Whether the code is being made into a graph, or runs under `torch.func` or forward-mode differentiation."""
     return is_compiling() or _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0
@@ -45,12 +87,13 @@ def capturing(x: Tensor) -> bool:
 def all_true(condition: Tensor, message: str) -> bool:
     """Check values without stalling a GPU or breaking a graph.
 
-    On the CPU the answer comes back, so that the caller can raise an error with the numbers in it. Elsewhere a failure
-    is an asynchronous assert with `message`.
+    On the CPU and MPS the answer comes back, so that the caller can raise an error with the numbers in it. Elsewhere
+    a failure is an asynchronous assert with `message`.
     """
     while not is_compiling() and _C._functorch.is_functorch_wrapped_tensor(condition):
         condition = _C._functorch.get_unwrapped(condition)  # under vmap, check the whole batch at once
-    if condition.is_cpu and not is_compiling() and not _C._len_torch_dispatch_stack():
+    # Older releases of torch have no asynchronous assert on MPS.
+    if (condition.is_cpu or condition.is_mps) and not is_compiling() and not _C._len_torch_dispatch_stack():
         return bool(condition.all())
     torch._assert_async(condition.all(), message)
     return True

@@ -171,7 +171,10 @@ class Encoding(ConvertedModule):
     def _place_constants(self) -> None:
         """Copy them now, so that no call has to, least of all one that is being compiled or captured."""
         for name, value in self._constants.items():
-            if not isinstance(value, Constant):
+            if isinstance(value, Frequencies):
+                value.place_on(self.default_device)
+                vars(self)[name] = value
+            elif isinstance(value, Waves):
                 value.turns.on(self.default_device)
                 vars(self)[name] = value
             elif self._device_anchor.is_mps and value.master.dtype == torch.float64:  # MPS has no float64

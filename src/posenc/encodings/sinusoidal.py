@@ -14,7 +14,7 @@ from posenc.functional import Odd, Offset, WaveLayout, Waves
 class Sinusoidal(Additive):
     """Adds `PE(p, 2i) = sin(p / base^(2i/dim))` and `PE(p, 2i+1) = cos(p / base^(2i/dim))` (Vaswani et al., 2017).
 
-    It has no maximum length and no state. Positions may be negative or fractional.
+    It has no maximum length and no buffer. Positions may be negative or fractional.
 
     Args:
         dim: the width of the input, `(..., seq, dim)`.

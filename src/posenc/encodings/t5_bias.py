@@ -42,7 +42,7 @@ class T5Bias(RelativeBias):
         self.register_constant("_buckets", torch.tensor(buckets, device="cpu"))
         self.set_options(num_buckets=int(num_buckets), max_distance=int(max_distance), bidirectional=bidirectional)
         self.weight = new_table(self.num_buckets, self.num_heads, device, dtype)
-        self.get_constant("_buckets", self.weight.device)  # copied now, and not in the first call
+        self.to(self.weight.device)  # so that the buckets are copied now, and not in the first call
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -58,4 +58,4 @@ class T5Bias(RelativeBias):
         options["num_heads"] = columns.shape[1]
         new = T5Bias(**options, device="meta")
         new.weight = nn.Parameter(columns.clone(memory_format=torch.contiguous_format), self.weight.requires_grad)
-        return new
+        return new.to(columns.device)

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops.angles import RADIANS_PER_PHASE, to_frequencies, to_turns
+from posenc._ops import kept
+from posenc._ops.angles import RADIANS_PER_PHASE, Angles, geometric_turns, to_frequencies, to_turns
 from posenc._ops.constant import Constant
 from posenc._ops.torch_compat import capturing, tracer
+from posenc._precise import inverse_frequencies, inverse_root, precisely
 from posenc.scaling import DynamicNTK, LongRoPE, Scaling
 
 Matrix = Sequence[Sequence[float | Decimal]]
-
-# A CUDA graph reads these at every replay, so they must outlive their place in the cache of `_stretched`.
-_CAPTURED: dict[int, Tensor] = {}
 
 
 class Frequencies:
@@ -78,7 +77,15 @@ class Frequencies:
 
     def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
         """The turns, on the device of `x`, for `count` tokens at these positions."""
-        return self.turns.on(x.device)
+        return self.angles(x, positions, offset, count, length).turns
+
+    def angles(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Angles:
+        """What the kernels need to compute the angles of `count` tokens."""
+        return Angles(self.turns.on(x.device), positions, offset, self.gain, self.turns.key)
+
+    def place_on(self, device: torch.device) -> None:
+        """Copy the frequencies to a device now, so that no call has to."""
+        self.turns.on(device)
 
 
 class _ByLength(Frequencies):
@@ -90,34 +97,42 @@ class _ByLength(Frequencies):
         if isinstance(rule, LongRoPE):
             self.just_past = to_turns([rule.frequencies(dim, base, rule.original_length + 1)])
 
-    def select(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Tensor:
+    def angles(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Angles:
+        lengths = (offset + count if length is None else length,)
         if length is None and positions is not None:
-            if capturing(positions):
-                raise ValueError(
-                    f"{type(self.rule).__name__} depends on the highest position, which cannot be read while a graph "
-                    "is traced or captured; pass length="
-                )
-            highest = positions.detach().amax((1, 2)).tolist() if positions.numel() else [0]
-            lengths = [math.ceil(top) + offset + 1 if math.isfinite(top) else 0 for top in highest]
-            if len(set(lengths)) > 1:
-                return torch.cat([self._at(n).on(x.device) for n in lengths])
-            length = lengths[0]
-        length = offset + count if length is None else length
-        if torch.compiler.is_compiling() or type(length) is not int:
-            return self._in_graph(length).to(x.device)
-        if tracer(x):
-            return self._at(length, remember=False).on(x.device)
-        turns = self._at(length).on(x.device)
+            lengths = self._lengths_of_rows(positions, offset)
+        if torch.compiler.is_compiling() or type(lengths[0]) is not int:
+            return Angles(self._in_graph(lengths[0]).to(x.device), positions, offset, self.gain)
+        constant = self._at(lengths, remember=not tracer(x))
+        turns = constant.on(x.device)
         if x.is_cuda and capturing(x):
-            _CAPTURED[id(turns)] = turns
-        return turns
+            kept.pin(turns)
+        recurs = constant is self.turns or (isinstance(self.rule, LongRoPE) and constant is self.just_past)
+        return Angles(turns, positions, offset, self.gain, constant.key, recurs)
 
-    def _at(self, length: int, remember: bool = True) -> Constant:
-        if length <= self.rule.original_length:
-            return self.turns
+    def place_on(self, device: torch.device) -> None:
+        super().place_on(device)
         if isinstance(self.rule, LongRoPE):
+            self.just_past.on(device)
+
+    def _lengths_of_rows(self, positions: Tensor, offset: int) -> Any:
+        """One for each row, or only one if they are all the same."""
+        if capturing(positions):
+            raise ValueError(
+                f"{type(self.rule).__name__} depends on the highest position, which cannot be read while a graph "
+                "is traced or captured; pass length="
+            )
+        highest = positions.detach().amax((1, 2)).tolist() if positions.numel() else [0]
+        lengths = tuple(math.ceil(top) + offset + 1 if math.isfinite(top) else 0 for top in highest)
+        return lengths if len(set(lengths)) > 1 else lengths[:1]
+
+    def _at(self, lengths: tuple[int, ...], remember: bool) -> Constant:
+        """The turns for each of these lengths, as rows."""
+        if max(lengths) <= self.rule.original_length:
+            return self.turns
+        if isinstance(self.rule, LongRoPE) and min(lengths) > self.rule.original_length:
             return self.just_past
-        return (_stretched if remember else _stretched.__wrapped__)(self.rule, 2 * self.pairs, self.base, length)
+        return (_by_rule if remember else _by_rule.__wrapped__)(self.rule, self.pairs, self.base, lengths)
 
     def _in_graph(self, length: int) -> Tensor:
         """The same from tensor operations on the CPU, since the length may be a symbol."""
@@ -133,10 +148,13 @@ class _ByLength(Frequencies):
 
 
 class _ByUsersRule(_ByLength):
-    def _at(self, length: int, remember: bool = True) -> Constant:
-        found = Frequencies(self.rule.frequencies(2 * self.pairs, self.base, max(length, 1)))
-        checks.returned(f"{type(self.rule).__name__}.frequencies", found.values(), (self.pairs,))
-        return found.turns
+    def _at(self, lengths: tuple[int, ...], remember: bool) -> Constant:
+        rows = {}
+        for length in set(lengths):
+            found = Frequencies(self.rule.frequencies(2 * self.pairs, self.base, max(length, 1)))
+            checks.returned(f"{type(self.rule).__name__}.frequencies", found.values(), (self.pairs,))
+            rows[length] = found.turns.master[0].tolist()
+        return Constant([rows[length] for length in lengths], torch.int64)
 
     def _in_graph(self, length: int) -> Tensor:
         raise ValueError(
@@ -149,7 +167,16 @@ def _as_decimal(frequency: object) -> Decimal:
     return frequency if isinstance(frequency, Decimal) else Decimal(checks.number("each frequency", frequency))
 
 
-@lru_cache(maxsize=64)
-def _stretched(rule: DynamicNTK, dim: int, base: float, length: int) -> Constant:
-    """A pure function, remembered because every layer of a model asks for the same length in turn."""
-    return to_turns([rule.frequencies(dim, base, length)])
+@lru_cache(maxsize=8)
+def _by_rule(rule: DynamicNTK | LongRoPE, pairs: int, base: float, lengths: tuple[int, ...]) -> Constant:
+    """A pure function, remembered because every layer of a model asks for the same lengths in turn."""
+    if type(rule) is DynamicNTK and base >= 1:
+        # Each frequency is the last times a ratio, and stretching the base only changes that ratio.
+        unscaled = inverse_frequencies(2, base, pairs)[1]
+        with precisely():
+            ratios = [unscaled * inverse_root(rule.stretch(n), max(pairs - 1, 1)) for n in lengths]
+        return Constant([geometric_turns(ratio, pairs) for ratio in ratios], torch.int64)
+    if isinstance(rule, LongRoPE):  # it has only two sets of frequencies
+        lengths = tuple(1 if n <= rule.original_length else rule.original_length + 1 for n in lengths)
+    rows = {n: to_turns([rule.frequencies(2 * pairs, base, n)]).master[0].tolist() for n in set(lengths)}
+    return Constant([rows[n] for n in lengths], torch.int64)

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from posenc import checks
-from posenc._ops import reference
+from posenc._ops import kept, reference
 from posenc._ops.angles import working_dtype
-from posenc._ops.torch_compat import all_true
+from posenc._ops.backends import is_named, is_plain_on
+from posenc._ops.torch_compat import all_true, tracing
 from posenc.functional._arguments import Offset, check_coordinates, locate, sequence_axis
 from posenc.functional.sinusoids import Waves, sinusoid, sinusoid_table
 from posenc.functional.tables import add_vectors
@@ -77,11 +78,22 @@ def add_map_sinusoid(
     last = x.movedim(1, -1) if channels_first else x
     checks.input_width(last, dim, f"x (channels_first={channels_first})")
     shape, dtype = last.shape[1:-1], working_dtype(x.dtype)
-    if positions is None:
-        found = grid_sinusoid_table(shape, blocks, dim, offset=offset, dtype=dtype, device=x.device)[None]
-    else:
-        found = grid_sinusoid(positions.to(x.device), blocks, dim, offset=offset, dtype=dtype).unflatten(1, shape)
-    return reference.add(x, found.movedim(-1, 1).contiguous() if channels_first else found, 1.0)
+
+    def table() -> Tensor:
+        if positions is None:
+            found = grid_sinusoid_table(shape, blocks, dim, offset=offset, dtype=dtype, device=x.device)[None]
+        else:
+            found = grid_sinusoid(positions.to(x.device), blocks, dim, offset=offset, dtype=dtype).unflatten(1, shape)
+        return found.movedim(-1, 1).contiguous() if channels_first else found
+
+    found = None
+    if positions is None and not tracing(x) and x.numel():
+        formulas = tuple((axis, waves.turns.key, waves.layout, waves.dim, waves.start) for axis, waves in blocks)
+        key = formulas, dim, shape, offset, channels_first, dtype, is_plain_on(x)
+        found = kept.find(key, x)
+        if found is None and not is_named():
+            found = kept.keep(key, x, shape.numel() * dim * dtype.itemsize, table)
+    return reference.add(x, table() if found is None else found, 1.0)
 
 
 def grid_rows(positions: Tensor, weight: Tensor, shape: Sequence[int], *, prefix_tokens: int = 0) -> Tensor:

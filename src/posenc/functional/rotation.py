@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import dispatch
-from posenc._ops.angles import Angles, Source, Tables
+from posenc._ops import dispatch, shortcuts
+from posenc._ops.angles import Source, Tables
 from posenc._ops.memory import overlap
 from posenc._ops.torch_compat import tracer
 from posenc.functional._arguments import (
@@ -39,6 +39,11 @@ def rotary(
     """Rotate `(x,)` or `(q, k)` in one kernel call that computes the angles as it goes. See `Rotary`."""
     if not isinstance(xs, (tuple, list)) or not 1 <= len(xs) <= 2:
         raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {checks.describe(xs)}")
+    if type(frequencies) is Frequencies and frequencies.axes is None and length is None and inplace is False:
+        turns, gain = frequencies.turns, frequencies.gain
+        found = shortcuts.rotate(xs, turns.key, frequencies.pairs, gain, layout, positions, offset, seq_dim)
+        if found is not None:
+            return found
     x = xs[0]
     seq_axis = sequence_axis(x, seq_dim, "q" if len(xs) == 2 else "x")
     if len(xs) == 2:
@@ -48,8 +53,8 @@ def rotary(
         positions = or_arange(x, seq_axis, positions, frequencies.axes).expand(-1, -1, frequencies.axes)
     if positions is not None and len(xs) == 2 and positions.shape[0] != 1:
         per_token("positions", positions, xs[1], seq_axis, True)
-    turns = frequencies.select(x, positions, offset, x.shape[seq_axis], _length(length))
-    return _rotate(xs, Angles(turns, positions, offset, frequencies.gain), frequencies.pairs, layout, seq_axis, inplace)
+    angles = frequencies.angles(x, positions, offset, x.shape[seq_axis], _length(length))
+    return _rotate(xs, angles, frequencies.pairs, layout, seq_axis, inplace)
 
 
 def cos_sin(
@@ -63,7 +68,7 @@ def cos_sin(
     checks.elements("an encoding", *shape, 2 * pairs)
     count = shape[-1] if shape else 1
     positions = positions.reshape(math.prod(shape[:-1]), count, axes or 1)
-    angles = Angles(frequencies.select(positions, positions, 0, count, _length(length)), positions, 0, frequencies.gain)
+    angles = frequencies.angles(positions, positions, 0, count, _length(length))
     both = dispatch.sinusoid(angles, (*shape, 2 * pairs), count, "cos_sin", checks.float_dtype(dtype))
     return both[..., :pairs].contiguous(), both[..., pairs:].contiguous()
 

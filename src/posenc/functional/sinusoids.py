@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.types import Device
 
 from posenc import checks
-from posenc._ops import dispatch
+from posenc._ops import dispatch, shortcuts
 from posenc._ops.angles import Angles, to_frequencies, to_turns
 from posenc._precise import inverse_frequencies
 from posenc.functional._arguments import Offset, locate, sequence_axis
@@ -58,7 +58,7 @@ def sinusoid(positions: Tensor, waves: Waves, *, offset: int = 0, dtype: torch.d
     count = positions.numel()
     checks.elements("an encoding", count, waves.dim)
     offset = checks.integer("offset", offset) + waves.start
-    angles = Angles(waves.turns.on(positions.device), positions.reshape(1, count, 1), offset, 1.0)
+    angles = Angles(waves.turns.on(positions.device), positions.reshape(1, count, 1), offset, 1.0, waves.turns.key)
     return dispatch.sinusoid(angles, (*positions.shape, waves.dim), count, waves.layout, checks.float_dtype(dtype))
 
 
@@ -69,7 +69,7 @@ def sinusoid_table(
     length = checks.integer("length", length, 0)
     checks.elements("a table", length, waves.dim)
     turns = waves.turns.on(torch.empty(0, device=device).device)
-    angles = Angles(turns, None, checks.integer("offset", offset) + waves.start, 1.0)
+    angles = Angles(turns, None, checks.integer("offset", offset) + waves.start, 1.0, waves.turns.key)
     return dispatch.sinusoid(angles, (length, waves.dim), length, waves.layout, checks.float_dtype(dtype))
 
 
@@ -83,10 +83,14 @@ def add_sinusoid(
     seq_dim: int = -2,
 ) -> Tensor:
     """`x * input_scale + PE(positions + offset)` in one pass. See `Sinusoidal`."""
+    if positions is None and input_scale == 1:
+        found = shortcuts.add_sinusoid(x, waves.turns, waves.layout, waves.dim, waves.start, offset, seq_dim)
+        if found is not None:
+            return found
     seq_axis = sequence_axis(x, seq_dim)
     checks.input_width(x, waves.dim)
     if input_scale != 1:
         input_scale = checks.number("input_scale", input_scale)
     positions, offset = locate(x, seq_axis, positions, offset)
-    angles = Angles(waves.turns.on(x.device), positions, offset + waves.start, 1.0)
+    angles = Angles(waves.turns.on(x.device), positions, offset + waves.start, 1.0, waves.turns.key)
     return dispatch.add_sinusoid(x, angles, waves.layout, seq_axis, input_scale)

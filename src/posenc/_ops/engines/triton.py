@@ -1,6 +1,8 @@
 """The Triton kernel, behind the same two functions as `eager`."""
 
 import math
+import os
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +15,10 @@ from posenc._ops.engines.triton_kernels import INTERPRETED, VERSION, encode
 
 if not INTERPRETED and not torch.cuda.is_available():
     raise ImportError("torch sees no CUDA device, and TRITON_INTERPRET=1 is not set")
+
+# Triton builds its launcher with a C compiler at the first call, and looks for these.
+if not INTERPRETED and not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+    raise ImportError("Triton finds no C compiler; install GCC or Clang, or set CC")
 
 DETAIL = f"Triton {VERSION}, {'interpreted (for tests only)' if INTERPRETED else 'on CUDA'}"
 
@@ -110,7 +116,7 @@ def _launch(
     arguments += programs[0], length, pairs // unit, width // unit, blocks
 
     if isinstance(source, Angles):
-        turns, positions, offset, gain = source
+        turns, positions, offset, gain = source[:4]
         axes, steps = turns.shape[2], [0, 0, 0] if positions is None else _strides(positions)
         arguments += turns, positions, None, None, *steps, 2 * axes if turns.shape[0] > 1 else 0, offset
     else:

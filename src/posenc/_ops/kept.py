@@ -1,0 +1,144 @@
+"""Tables kept between calls. A kept table holds the bits that would be computed, so only the clock can tell.
+
+Tables are shared by key among all modules, and never edited. The dict of them is replaced whole, so threads need no
+lock and a fork cannot catch one held. A race may lose a table, which is then made again.
+"""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from posenc import checks
+from posenc._ops.torch_compat import cuda_stream, unobserved, with_static_address
+
+MOST_TABLES = 64
+
+
+@dataclass(slots=True)
+class _Entry:
+    table: Tensor
+    is_used: bool = True
+
+
+_limit = 2**28
+_entries: dict[Hashable, _Entry] = {}
+_captured: dict[int, Tensor] = {}  # a CUDA graph reads these at every replay, so they are never freed
+#: The tables that compiled graphs read. They are never evicted, since the graphs would then be compiled again.
+in_graphs = ModuleType("tables")
+
+
+def set_table_limit(max_bytes: int) -> int:
+    """Bound the memory, over all devices, of the tables kept for speed. It returns the old bound, at first 256 MiB.
+
+    No result depends on it. With 0 nothing is kept, and every call computes its angles.
+
+    Examples:
+        >>> before = set_table_limit(0)
+        >>> table_bytes(), set_table_limit(before)
+        (0, 0)
+    """
+    global _limit
+    before, _limit = _limit, checks.integer("max_bytes", max_bytes, 0)
+    if table_bytes() > _limit:
+        clear_tables()
+    return before
+
+
+def clear_tables() -> None:
+    """Free the kept tables, except those that a CUDA graph reads. A compiled graph that read one recompiles.
+
+    Examples:
+        >>> clear_tables()
+    """
+    global _entries
+    _entries = {}
+    for name in _graph_tables():
+        vars(in_graphs).pop(name, None)
+
+
+def table_bytes() -> int:
+    """The memory that the kept tables take now.
+
+    Examples:
+        >>> table_bytes() <= 2**28
+        True
+    """
+    return sum(entry.table.nbytes for entry in _entries.values()) + _graph_bytes()
+
+
+def find(key: Hashable, x: Tensor) -> Tensor | None:
+    """The table under this key that is ready for use beside `x`."""
+    entry = _entries.get((key, None if x.is_cpu else _place(x)))
+    if entry is None:
+        return None
+    entry.is_used = True
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        pin(entry.table)
+    return entry.table
+
+
+def keep_for_graphs(key: Hashable, size: int, make: Callable[[], Tensor]) -> str:
+    """The attribute of `in_graphs` that holds this table, or "" if there is no room in half the bound."""
+    name = "table_" + hashlib.sha256(repr(key).encode()).hexdigest()
+    if not hasattr(in_graphs, name):
+        if size + _graph_bytes() > _limit // 2 or size + table_bytes() > _limit:
+            return ""
+        with unobserved(), torch.inference_mode(False), torch.no_grad():
+            setattr(in_graphs, name, with_static_address(make()))
+    return name
+
+
+def _graph_tables() -> dict[str, Tensor]:
+    return {name: table for name, table in vars(in_graphs).copy().items() if isinstance(table, Tensor)}
+
+
+def _graph_bytes() -> int:
+    return sum(table.nbytes for table in _graph_tables().values())
+
+
+def pin(tensor: Tensor) -> None:
+    _captured[id(tensor)] = tensor
+
+
+def keep(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Tensor | None:
+    """Make a table of `size` bytes and keep it, if there is room. It takes the place of any under the same key.
+
+    Room is made by dropping the tables that were not used since room was last wanted. So tables that do not all fit
+    do not push one another out in turn, which would be slower than keeping none.
+    """
+    global _entries
+    if size > _limit // 2 or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    full_key = key, None if x.is_cpu else _place(x)
+    others = {other: entry for other, entry in _entries.items() if other != full_key}
+    if not _has_room(others, size):
+        others = {other: entry for other, entry in others.items() if entry.is_used}
+        for entry in others.values():
+            entry.is_used = False
+        if not _has_room(others, size):
+            return None
+    with unobserved(), torch.inference_mode(False), torch.no_grad():
+        table = make()  # by operations that autocast leaves alone
+    _entries = others | {full_key: _Entry(table)}
+    return table
+
+
+def _has_room(entries: dict[Hashable, _Entry], size: int) -> bool:
+    return (
+        len(entries) < MOST_TABLES
+        and size + sum(entry.table.nbytes for entry in entries.values()) + _graph_bytes() <= _limit
+    )
+
+
+def _place(x: Tensor) -> Hashable:
+    """Each CUDA stream has its own tables, so none is read before it is written or freed while it is read.
+
+    A capture runs on a stream of its own, after waiting for the device, so it can read those of the default stream.
+    """
+    if not x.is_cuda:
+        return x.device
+    return x.device, 0 if torch.cuda.is_current_stream_capturing() else cuda_stream(x.device)

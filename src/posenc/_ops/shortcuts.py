@@ -1,0 +1,97 @@
+"""The commonest calls, straight from a kept table. For one token, checking the arguments would double the time.
+
+Each gives what the full path would, or None to leave the call to it. That covers every wrong argument, since only a
+call that passed the checks has left a table under its key.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from posenc._ops import compiled, kept
+from posenc._ops.backends import is_named, is_plain_on
+from posenc._ops.constant import Constant
+from posenc._ops.engines import eager
+from posenc._ops.torch_compat import autocasting, exporting, watched
+from posenc._ops.waves import table_key
+
+_ROTATIONS = {"half": "rotate_half", "interleaved": "rotate_interleaved"}
+_WORKING = {
+    dtype: torch.promote_types(dtype, torch.float32)
+    for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)
+}
+
+
+def add_sinusoid(
+    x: Any, turns: Constant, layout: str, dim: int, start: int, offset: Any, seq_dim: int
+) -> Tensor | None:
+    if type(x) is not Tensor or type(offset) is not int or x.is_nested:
+        return None
+    if is_dynamo_compiling():  # each function that it passes through becomes a guard, to be checked at every call
+        if exporting() or x.dtype != torch.float32 or x.ndim < 2 or x.shape[-1] != dim or seq_dim != -2:
+            return None
+        rows = compiled.constant_rows(turns.key, start + offset, x.shape[-2], layout, dim, x.dtype, x.device)
+        return None if rows is None or is_named() else x + rows
+    if watched():
+        return None
+    table = kept.find(table_key(turns.key, layout, dim, x.dtype, 1.0, is_plain_on(x)), x)
+    shape, first = x.shape, start + offset
+    is_sequence_first = seq_dim == 0 and len(shape) == 3
+    if table is None or len(shape) < 2 or shape[-1] != dim or not (seq_dim == -2 or is_sequence_first):
+        return None
+    end = first + shape[seq_dim]
+    if first < 0 or end > table.shape[0]:
+        return None
+    if end == first + 1:
+        return x.add(table[first])
+    return x.add(table[first:end, None] if is_sequence_first else table[first:end])
+
+
+def rotate(
+    xs: Sequence[Any], formula: bytes, pairs: int, gain: float, layout: str, positions: Any, offset: Any, seq_dim: int
+) -> list[Tensor] | None:
+    q, k = xs[0], xs[-1]
+    if watched() or type(q) is not Tensor or type(k) is not Tensor or type(offset) is not int or not is_plain_on(q):
+        return None
+    if (
+        seq_dim != -2
+        or q.is_nested
+        or k.is_nested
+        or not 0 < q.numel() <= eager.FEW_ELEMENTS
+        or layout not in _ROTATIONS
+    ):
+        return None
+    if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
+        return None
+    shape, k_shape, dtype = q.shape, k.shape, q.dtype
+    if len(shape) != 4 or len(k_shape) != 4:
+        return None
+    batch, heads, length, width = shape
+    if k_shape != (batch, k_shape[1], length, width) or width < 2 * pairs:
+        return None
+    if dtype != k.dtype or dtype not in _WORKING or q.device != k.device:
+        return None
+    table = kept.find(table_key(formula, _ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain, True), q)
+    if table is None:
+        return None
+    if positions is None:
+        if offset < 0 or offset + length > table.shape[0]:
+            return None
+        rows = table[offset] if length == 1 else table[offset : offset + length]
+    else:
+        is_usual = type(positions) is Tensor and positions.dtype == torch.int64 and positions.is_cpu and q.is_cpu
+        if not is_usual or offset or positions.shape != (batch, length):
+            return None
+        try:
+            rows = torch.embedding(table, positions).unsqueeze(1)
+        except IndexError:  # on the CPU the lookup checks its range, for less than a separate check would cost
+            return None
+    factors, interleaved = rows.split_with_sizes((2 * pairs, 2 * pairs), -1), layout == "interleaved"
+    if dtype == table.dtype or q is k or length > 1 or autocasting():
+        return eager.rotated(xs, factors, interleaved)
+    # 16 bits take five operations for each tensor, so a decode step joins the two.
+    (both,) = eager.rotated((torch.cat((q, k), 1).float(),), factors, interleaved)
+    return [part.type_as(q) for part in both.split_with_sizes((heads, k_shape[1]), 1)]
