@@ -1,7 +1,6 @@
 """Causal attention with a relative bias: 8 heads of width 64, float32."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import posenc
-from benchmarks.timing import Work, duration, footprint, print_races, print_table
+from benchmarks.timing import Races, Work, duration, footprint, print_races, print_table
 
 HEADS = 8
 
@@ -49,7 +48,7 @@ def flex(name: str, q: Tensor, k: Tensor, v: Tensor) -> Work:
     return partial(torch.compile(flex_attention, dynamic=False), q, k, v, score_mod, blocks)
 
 
-def forwards() -> Iterator[tuple[str, dict[str, Work]]]:
+def forwards() -> Races:
     for name in ("alibi", "t5"):
         for queries, keys in ((4096, 4096), (64, 64), (1, 64), (1, 4096)):
             q, k, v = inputs(queries, keys)

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu` times the Triton backend on a CUDA card, in bfloat16. docs/gpu.md has the targets."""
+"""`python -m benchmarks.gpu` times the plain path, the Triton kernel and attention on a CUDA card."""
 
 import importlib
 import random
@@ -13,9 +13,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import posenc
-from benchmarks.timing import Work, duration, print_races, print_table
-
-Races = Iterator[tuple[str, dict[str, Work]]]
+from benchmarks.peers import Tutorial
+from benchmarks.timing import Races, Work, duration, print_races, print_table
 
 DEVICE = "cuda"
 LENGTH = 4096  # q and k then hold 168 MB and x 134 MB, against an H100's 50 MB of L2 cache
@@ -100,6 +99,42 @@ def adds() -> Races:
         yield str(tuple(x.shape)), {"copy": copy(x), "posenc": ours, **peers}
 
 
+def plain_adds() -> Races:
+    for dtype in (torch.float32, torch.bfloat16):
+        pe, tutorial = posenc.Sinusoidal(512).to(DEVICE), Tutorial(512).to(DEVICE, dtype)
+        for batch, length, offset in (
+            (1, 1, 1000),
+            (1, 512, 0),
+            (1, 4096, 0),
+            (8, 512, 0),
+            (32, 128, 0),
+            (64, 2048, 0),
+        ):
+            x = normal(batch, length, 512).to(dtype)
+            ours, theirs = partial(pe, x, offset=offset), partial(tutorial, x, offset=offset)
+            yield f"{str(dtype)[6:]}, {(batch, length)}", {"copy": copy(x), "posenc": ours, "tutorial": theirs}
+
+
+def plain_rotations(peers: Mapping[str, Callable[..., object]]) -> Races:
+    rope = posenc.Rotary(128).to(DEVICE)
+    for dtype in (torch.float32, torch.bfloat16):
+        for batch, length in ((1, 1), (64, 1), (1, 512), (4, LENGTH)):
+            q, k = (x.to(dtype) for x in queries_and_keys(batch, length, True))
+            positions = torch.arange(length, device=DEVICE).repeat(batch, 1)
+            contenders = {"copy": copy(q, k), "posenc": partial(rope.rotate, q, k)}
+            if "transformers" in peers:
+                cos, sin = (table.repeat(1, 1, 2) for table in rope.cos_sin(positions, dtype=dtype))
+                contenders["transformers"] = partial(peers["transformers"], q, k, cos, sin)
+            label = f"{str(dtype)[6:]}, {(batch, length)}"
+            yield label, contenders
+            yield f"{label}, tensor positions", {**contenders, "posenc": partial(rope.rotate, q, k, positions)}
+
+
+def launches_only(races: Races) -> Races:
+    """The small cases, where the host sets the pace."""
+    return ((label, contenders) for label, contenders in races if ", 1)" in label)
+
+
 def captured(work: Work) -> Work:
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -177,12 +212,19 @@ def main() -> None:
     print(f"The L2 cache holds {card.L2_cache_size / 1e6:.0f} MB.")
     peers = rotation_peers()
     print()
-    print_device_races(f"Rotation of q (4, 32, {LENGTH}, 128) and k (4, 8, {LENGTH}, 128)", large_rotations(peers))
-    print_device_races("Fused add", adds())
+    with posenc.use_backend("reference"):
+        print_device_races("Plain path, sinusoid at width 512", plain_adds())
+        print_device_races("Plain path, rotation (batch, seq)", plain_rotations(peers))
+        print_races("Plain path, sinusoid, time on the host", launches_only(plain_adds()))
+        print_races("Plain path, rotation, time on the host", launches_only(plain_rotations(peers)))
+    print_device_races(
+        f"Triton, rotation of q (4, 32, {LENGTH}, 128) and k (4, 8, {LENGTH}, 128)", large_rotations(peers)
+    )
+    print_device_races("Triton, fused add", adds())
     steps = [(f"batch {batch}", rotations(peers, *queries_and_keys(batch, 1, True))) for batch in (1, 64)]
-    print_races("One decode step, time on the host", steps)
+    print_races("Triton, one decode step, time on the host", steps)
     graphs = ((label, {name: captured(work) for name, work in step.items()}) for label, step in steps)
-    print_device_races("One decode step, replayed from a CUDA graph", graphs)
+    print_device_races("Triton, one decode step, replayed from a CUDA graph", graphs)
     print_attention()
 
 

@@ -1,7 +1,8 @@
-"""Rotating q (1, 32, L, 128) and k (1, 8, L, 128). posenc computes its angles; the peers' tables are ready."""
+"""Rotating q (1, 32, L, 128) and k (1, 8, L, 128). The peers' cosines and sines are ready."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import count
 
 import onnxruntime
 import torch
@@ -12,13 +13,13 @@ from transformers import LlamaConfig, LlamaModel
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import posenc
-from benchmarks.timing import Work, print_races, print_table, race
-
-Races = Iterator[tuple[str, dict[str, Work]]]
+from benchmarks.timing import Races, Work, duration, print_races, print_table, race
 
 
-def inputs(length: int, dtype: torch.dtype = torch.float32, transposed: bool = False) -> tuple[Tensor, Tensor]:
-    q, k = (torch.randn(1, length, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+def inputs(
+    length: int, dtype: torch.dtype = torch.float32, transposed: bool = False, batch: int = 1
+) -> tuple[Tensor, Tensor]:
+    q, k = (torch.randn(batch, length, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))
     return (q, k) if transposed else (q.contiguous(), k.contiguous())
 
 
@@ -64,18 +65,14 @@ def onnx_runtime(q: Tensor, k: Tensor) -> Work:
 
 
 def against_copy() -> Races:
+    cases = (512, "half", False), (512, "half", True), (512, "interleaved", False), (2048, "half", False)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        for length in (512, 2048):
-            for layout in ("half", "interleaved"):
-                for transposed in (False, True):
-                    q, k = inputs(length, dtype, transposed)
-                    yield (
-                        f"{str(dtype)[6:]}, L = {length}, {layout}{', transposed' * transposed}",
-                        {
-                            "posenc": partial(posenc.Rotary(128, layout=layout).rotate, q, k),
-                            "copy": copy(q, k),
-                        },
-                    )
+        for length, layout, transposed in cases:
+            q, k = inputs(length, dtype, transposed)
+            yield (
+                f"{str(dtype)[6:]}, L = {length}, {layout}{', transposed' * transposed}",
+                {"posenc": partial(posenc.Rotary(128, layout=layout).rotate, q, k), "copy": copy(q, k)},
+            )
     q, k = inputs(512)
     coordinates = posenc.positions.multimodal([64, (16, 24), 64])
     yield (
@@ -89,7 +86,7 @@ def against_copy() -> Races:
 
 def against_peers() -> Races:
     compiled = torch.compile(apply_rotary_pos_emb, dynamic=False)
-    for length in (1, 512, 2048):
+    for length in (1, 512):
         q, k = inputs(length)
         yield (
             f"L = {length}, half",
@@ -124,21 +121,50 @@ def against_peers() -> Races:
     )
 
 
-def ready_angles() -> Races:
-    xs, (cos, sin) = inputs(512), tables(512)
-    for backend in ("cpu", "reference"):
-        with posenc.use_backend(backend):
-            for layout in ("half", "interleaved"):
-                yield (
-                    f"{backend}, {layout}",
-                    {
-                        "posenc": lambda layout=layout: [
-                            posenc.functional.rotate(x, cos, sin, layout=layout) for x in xs
-                        ],
-                        "transformers": transformers(*xs),
-                        "copy": copy(*xs),
-                    },
-                )
+def against_transformers() -> Races:
+    rope = posenc.Rotary(128)
+    for dtype in (torch.float32, torch.bfloat16):
+        name = str(dtype)[6:]
+        for length in (1, 512):
+            q, k = inputs(length, dtype)
+            ours = partial(rope.rotate, q, k, offset=1000)
+            yield f"{name}, L = {length}", {"posenc": ours, "transformers": transformers(q, k), "copy": copy(q, k)}
+        (q, k), positions = inputs(1, dtype, batch=16), torch.randint(4000, (16, 1))
+        cos, sin = (table.repeat(1, 1, 2) for table in rope.cos_sin(positions, dtype=dtype))
+        yield (
+            f"{name}, L = 1, 16 rows at their own positions",
+            {
+                "posenc": partial(rope.rotate, q, k, positions),
+                "transformers": partial(apply_rotary_pos_emb, q, k, cos, sin),
+                "copy": copy(q, k),
+            },
+        )
+
+
+def both_compiled() -> Races:
+    for dtype in (torch.float32, torch.bfloat16):
+        for length in ("fixed", "unbounded"):
+            torch.compiler.reset()
+            (q, k), rope = inputs(512, dtype), posenc.Rotary(128)
+            theirs = transformers(q, k, torch.compile(apply_rotary_pos_emb, fullgraph=True))
+            if length == "unbounded":
+                for x in theirs.args:
+                    torch._dynamo.maybe_mark_dynamic(x, x.ndim - 2)
+            ours = partial(torch.compile(rope.rotate, fullgraph=True), q, k)
+            yield f"{str(dtype)[6:]}, length {length}", {"posenc": ours, "transformers": theirs, "copy": copy(q, k)}
+
+
+def print_dynamic_ntk() -> None:
+    """Every step has new lengths, so each row needs frequencies that no earlier call had."""
+    rope = posenc.Rotary(128, scaling=posenc.scaling.DynamicNTK(2, 2048))
+
+    def step(rows: int) -> Work:
+        (q, k), positions, steps = inputs(1, batch=rows), 4096 + torch.arange(rows)[:, None], count(0, rows)
+        return lambda: rope.rotate(q, k, positions + next(steps))
+
+    times = race({str(rows): step(rows) for rows in (64, 256)})
+    rows = [[f"{name} rows", duration(seconds), duration(seconds / int(name))] for name, seconds in times.items()]
+    print_table(["A decode step under DynamicNTK, each row at its own length", "time", "for each row"], rows)
 
 
 @torch.no_grad()
@@ -155,7 +181,11 @@ def print_share_of_a_model() -> None:
 
 
 def main() -> None:
-    print_races("Rotation", against_copy())
-    print_races("Rotation, float32", against_peers())
-    print_races("`cos_sin` ready, float32, L = 512", ready_angles())
+    for backend in ("auto", "reference"):
+        with posenc.use_backend(backend):
+            print_races(f"Rotation, {backend}", against_transformers())
+    print_races("Rotation at L = 512, both compiled", both_compiled())
+    print_races("The C kernel", against_copy())
+    print_races("The C kernel, float32", against_peers())
+    print_dynamic_ntk()
     print_share_of_a_model()

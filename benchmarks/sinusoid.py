@@ -1,32 +1,16 @@
 """The sinusoid at width 512 in float32, beside the tutorial module and the positional-encodings package."""
 
-import math
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 from positional_encodings.torch_encodings import PositionalEncoding1D, PositionalEncoding2D, Summer
 
 import posenc
-from benchmarks.timing import Work, duration, footprint, print_races, print_table
+from benchmarks.peers import Tutorial
+from benchmarks.timing import Races, Work, duration, footprint, print_races, print_table
 
 DIM = 512
-Races = Iterator[tuple[str, dict[str, Work]]]
-
-
-class Tutorial(torch.nn.Module):
-    """The usual design: a float32 table in a buffer, sliced and added."""
-
-    def __init__(self, dim: int, rows: int = 5000) -> None:
-        super().__init__()
-        index = torch.arange(rows, dtype=torch.float32)[:, None]
-        rates = torch.exp(torch.arange(0, dim, 2) * (-math.log(10000) / dim))
-        table = torch.zeros(rows, dim)
-        table[:, 0::2], table[:, 1::2] = torch.sin(index * rates), torch.cos(index * rates)
-        self.register_buffer("pe", table[None])
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + self.pe[:, : x.size(1)]
+SHAPES = (1, 512), (1, 4096), (8, 512), (32, 128)
 
 
 def tables() -> Races:
@@ -44,17 +28,42 @@ def tables() -> Races:
 
 
 def forwards() -> Races:
-    for shape in ((1, 1), (1, 512), (1, 4096), (8, 512), (32, 128)):
+    pe, tutorial, x = posenc.Sinusoidal(DIM), Tutorial(DIM), torch.randn(1, 1, DIM)
+    yield (
+        "one token at an offset",
+        {"posenc": partial(pe, x, offset=1000), "tutorial": partial(tutorial, x, offset=1000), "copy": x.clone},
+    )
+    for shape in SHAPES:
         x = torch.randn(*shape, DIM)
         yield (
             str(shape),
             {
-                "posenc": partial(posenc.Sinusoidal(DIM), x),
-                "tutorial": partial(Tutorial(DIM), x),
+                "posenc": partial(pe, x),
+                "tutorial": partial(tutorial, x),
                 "positional-encodings": partial(Summer(PositionalEncoding1D(DIM)), x),
                 "copy": x.clone,
             },
         )
+    x = torch.randn(8, 512, DIM).bfloat16()
+    yield (
+        "(8, 512), bfloat16",
+        {"posenc": partial(pe, x), "tutorial": partial(Tutorial(DIM).bfloat16(), x), "copy": x.clone},
+    )
+
+
+def compiled_forwards() -> Races:
+    cases = [(shape, "fixed") for shape in SHAPES]
+    cases += [(shape, length) for length in ("up to 4,096", "unbounded") for shape in ((1, 512), (8, 512))]
+    for shape, length in cases:
+        torch.compiler.reset()
+        x = torch.randn(*shape, DIM)
+        if length == "up to 4,096":
+            torch._dynamo.mark_dynamic(x, 1, min=2, max=4096)
+        elif length == "unbounded":
+            torch._dynamo.maybe_mark_dynamic(x, 1)
+        modules = {"posenc": posenc.Sinusoidal(DIM), "tutorial": Tutorial(DIM)}
+        compiled = {name: partial(torch.compile(module, fullgraph=True), x) for name, module in modules.items()}
+        yield f"{shape}, length {length}", {**compiled, "copy": x.clone}
 
 
 def maps() -> Races:
@@ -84,13 +93,14 @@ def long_forward(backend: str, length: int) -> Work:
 
 
 def main() -> None:
-    for backend in ("cpu", "reference"):
+    for backend in ("auto", "reference"):
         with posenc.use_backend(backend):
-            print_races(f"Module and table, {backend}", tables())
             print_races(f"Forward (batch, seq), {backend}", forwards())
-    print_races("2D forward", maps())
+            print_races(f"2D forward, {backend}", maps())
+            print_races(f"Module and table, {backend}", tables())
+    print_races("Forward, both compiled", compiled_forwards())
     rows = []
-    for backend in ("cpu", "reference"):
+    for backend in ("auto", "reference"):
         for length in (250_000, 1_000_000):
             seconds, megabytes = footprint(long_forward, backend, length)
             rows.append(

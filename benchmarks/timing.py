@@ -7,10 +7,11 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 Work = Callable[[], object]
+Races = Iterator[tuple[str, dict[str, Work]]]
 
 
 def steady_allocator() -> None:
