@@ -109,14 +109,14 @@ def integers(name: str, value: Any) -> Tensor:
     return value.long()  # type: ignore[no-any-return]
 
 
-def positions(value: Any) -> Tensor:
+def positions(value: Any, name: str = "positions") -> Tensor:
     """As int64, float32 or float64."""
-    dtype = tensor("positions", value).dtype
+    dtype = tensor(name, value).dtype
     if dtype == torch.int64 or dtype == torch.float32 or dtype == torch.float64:
         return value  # type: ignore[no-any-return]
     if dtype not in INTEGERS:
         why = " (16-bit floats merge neighbouring positions)" if dtype in FLOATS else ""
-        raise TypeError(f"positions has dtype {dtype}{why}; make them as integers, float32 or float64")
+        raise TypeError(f"{name} has dtype {dtype}{why}; make them as integers, float32 or float64")
     return value.long()  # type: ignore[no-any-return]
 
 

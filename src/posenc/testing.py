@@ -141,6 +141,10 @@ def _offsets(harness: _Harness) -> None:
             hooks(inputs, None, offset, 20), hooks(inputs, counted + 1, 0, 20), "at offset=1, and at positions + 1"
         )
 
+    each = torch.tensor([0, 1])
+    shifted = counted + (each[:, None, None] if encoding.axes else each[:, None])
+    _compare(hooks(inputs, None, each, 20), hooks(inputs, shifted, 0, 20), "at an offset for each row, and positions")
+
     whole, keys = hooks(inputs, length=12), []
     for first, end in itertools.pairwise((0, 7, 8, 12)):
         x, q, k, _ = (tensor[..., first:end, :] for tensor in inputs)
@@ -178,6 +182,25 @@ def _masks(harness: _Harness) -> None:
     }
     for when, (result, expected) in pairs.items():
         _compare([result], [expected], f"{when}, and on those keys alone", names=_RESULTS[-1:])
+
+    is_near = (torch.arange(5)[:, None] - torch.arange(5)).abs()[None, None] < 2
+    counted = hooks.place(None, 5)
+    expected = encoding.attend(q, k, v, counted, mask=is_near)
+    for name, value in (("window", 2), ("bias", is_near.to(q.dtype).log())):
+        options: dict[str, Any] = {name: value}
+        result = encoding.attend(q, k, v, counted, **options)
+        _compare([result], [expected], f"with a {name}, and with the same as a mask", names=_RESULTS[-1:])
+
+
+def _query_positions(harness: _Harness) -> None:
+    hooks, (_, q, k, v) = harness.build(), harness.inputs()
+    encoding, slots = hooks.encoding, torch.tensor([3, 4, 0, 1, 2])
+    if encoding.axes is None:
+        whole = encoding.attend(q, k, v, causal=True)
+        found = encoding.attend(
+            q[:, :, 1:3], k[:, :, slots], v[:, :, slots], slots, q_positions=torch.arange(1, 3), causal=True
+        )
+        _compare([found], [whole[:, :, 1:3]], "with q_positions in a ring cache, and in one pass", names=_RESULTS[-1:])
 
 
 def _no_state(harness: _Harness) -> None:
@@ -358,6 +381,7 @@ _CHECKS: dict[str, Callable[[_Harness], None]] = {
     "offsets": _offsets,
     "per-row positions": _per_row_positions,
     "masks": _masks,
+    "query positions": _query_positions,
     "no state": _no_state,
     "meta init": _meta_init,
     "casting": _casting,

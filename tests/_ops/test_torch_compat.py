@@ -90,19 +90,53 @@ def test_values_are_checked_under_vmap_and_asserted_under_a_dispatch_mode():
 
 def test_the_choice_of_attention_kernel():
     q, bias = torch.ones(1, 2, 4, 8), torch.zeros(1, 2, 1, 1)
-    assert torch_compat.sdpa_is_fused(q, q, q, bias, 0.0)
+    assert torch_compat.sdpa_is_fused(q, q, q, bias)
     with sdpa_kernel(SDPBackend.MATH):
-        assert not torch_compat.sdpa_is_fused(q, q, q, bias, 0.0)
+        assert not torch_compat.sdpa_is_fused(q, q, q, bias)
 
 
-def test_a_module_with_views_of_its_weights():
-    module, views = nn.Sequential(nn.Linear(3, 2)), []
-    twin, expected = torch_compat.with_weight_views(module, views), module(X)
-    weights = list(module.parameters())
-    module[0].weight = nn.Parameter(torch.zeros(2, 3))
-    assert torch.equal(twin(X), expected)
-    assert [view._base for view in views] == weights
-    assert all(gradient.any() for gradient in torch.autograd.grad(twin(X).sum(), views))
+def test_the_fused_kernel_gives_log_sum_exps_and_zeros_for_a_query_with_no_key():
+    q, k, v, grad = (x.requires_grad_() for x in torch.randn(4, 1, 2, 5, 8, dtype=torch.float64).unbind())
+    bias = torch.randn(1, 2, 5, 5, dtype=torch.float64)
+    bias[:, :, 0] = -torch.inf
+    scores = (q @ k.mT * 0.3 + bias)[:, :, 1:]
+    expected = nn.functional.pad(scores.softmax(-1) @ v, (0, 0, 1, 0))
+    out, lse = torch_compat.cpu_flash_attention(q, k, v, bias, 0.3)
+    torch.testing.assert_close((out, lse[:, :, 1:]), (expected, scores.logsumexp(-1)))
+    assert lse.isfinite().all()
+    found = torch_compat.cpu_flash_attention_backward(grad, q, k, v, out, lse, bias, 0.3)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, (q, k, v), grad))
+
+
+def test_a_module_reads_other_tensors_for_a_while():
+    module = nn.Sequential(nn.Linear(3, 2, bias=False))
+    with torch_compat.with_tensors(module, {"0.weight": torch.zeros(2, 3)}):
+        assert not module(X).any()
+    assert module(X).all()
+
+
+def test_autograd_works_inside_an_operator():
+    @torch.library.custom_op("posenc_tests::slope", mutates_args=())
+    def slope(x: torch.Tensor) -> torch.Tensor:
+        with torch_compat.autograd_inside_operator(), torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(leaf[:1].square().sum(), leaf)[0]
+
+    assert slope(X).tolist() == [[2, 2, 2], [0, 0, 0]]
+
+
+def test_plain_compilation_is_told_from_the_rest():
+    def look(x):
+        return x + torch_compat.compiling_plainly()
+
+    class Look(nn.Module):
+        def forward(self, x):
+            return look(x)
+
+    assert torch.equal(torch.compile(look, fullgraph=True, backend="eager")(X), X + 1)
+    assert torch.equal(torch.compile(torch.func.vmap(look), fullgraph=True, backend="eager")(X), X)
+    assert torch.equal(torch.export.export(Look(), (X,), strict=True).module()(X), X)
+    assert torch.equal(look(X), X)
 
 
 def test_hooks_are_shared():

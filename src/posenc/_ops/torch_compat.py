@@ -1,8 +1,8 @@
 """Every private name of torch that posenc uses. tests/_ops/test_torch_compat.py fails if torch changes one."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
+from torch.nn.utils import stateless
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -99,28 +100,50 @@ def all_true(condition: Tensor, message: str) -> bool:
     return True
 
 
-def sdpa_is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> bool:
+def jit_tracing() -> bool:
+    return not is_compiling() and _C._is_tracing()
+
+
+def compiling_plainly() -> bool:
+    """Whether this is `torch.compile`, with no export and no `torch.func` transform that needs standard operators."""
+    if not torch.compiler.is_dynamo_compiling() or exporting():
+        return False
+    return not _C._are_functorch_transforms_active() and forward_ad._current_level < 0
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """The dispatcher turns autograd off, beyond the reach of `enable_grad`, while a custom operator runs."""
+    with ExitStack() as stack:
+        for key in (_C.DispatchKey.AutogradFunctionality, _C.DispatchKey.AutogradOther, _C.DispatchKey.ADInplaceOrView):
+            if not torch.is_inference_mode_enabled():
+                stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def sdpa_is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> bool:
     """Whether SDPA would take its flash kernel. On the CPU nothing public tells."""
-    return torch._fused_sdp_choice(q, k, v, bias, dropout, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value
+    return torch._fused_sdp_choice(q, k, v, bias, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value
 
 
-def with_weight_views(module: nn.Module, views: list[Tensor]) -> Any:
-    """A shallow copy of a module that reads its trainable tensors through views, which are appended to `views`."""
+def cpu_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """SDPA's result, and the log-sum-exp of each query's scores. A query with no key gets zeros and a finite one."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
 
-    def copy(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.requires_grad:
-            views.append(value.view_as(value))
-            return views[-1]
-        return value
 
-    def copy_child(child: nn.Module | None) -> Any:
-        return None if child is None else with_weight_views(child, views)
+def cpu_flash_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, scale: float | None
+) -> Any:
+    """The gradients of q, k and v."""
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(grad, q, k, v, out, lse, 0.0, False, attn_mask=bias, scale=scale)
 
-    twin = object.__new__(type(module))
-    vars(twin).update({name: copy(value) for name, value in vars(module).items()})
-    twin._parameters = {name: copy(weight) for name, weight in module._parameters.items()}
-    twin._modules = {name: copy_child(child) for name, child in module._modules.items()}
-    return twin
+
+def with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    """What `torch.func.functional_call` does around `forward`, for any method."""
+    return stateless._reparametrize_module(module, tensors)
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:

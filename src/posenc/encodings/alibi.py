@@ -1,6 +1,6 @@
 """Attention with linear biases."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,12 @@ class ALiBi(RelativeBias):
     def slopes(self) -> Tensor:
         """Positive, float32, `(num_heads,)`, on the module's device: the `alibi_slopes` of flash-attn."""
         return self.get_constant("_slopes_float32", self.default_device).clone()
+
+    @property
+    def formula_key(self) -> Hashable:
+        if type(self).at is not ALiBi.at or "at" in vars(self):
+            return None
+        return "alibi", self.num_heads, *(self.get_options()["slopes"] or ())
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         name = "_slopes_float64" if dtype == torch.float64 else "_slopes_float32"

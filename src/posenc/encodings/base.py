@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks, functional
-from posenc._ops.attention import Bias
+from posenc._ops.attention import Formula
 from posenc._ops.constant import CPU, Constant
 from posenc._ops.torch_compat import ConvertedModule
 from posenc.functional import Frequencies, Offset, Waves
@@ -22,7 +22,8 @@ class Encoding(ConvertedModule):
     """The three places where a scheme can act on a Transformer. Alone, it is the scheme `"none"`.
 
     A model calls all three, and each scheme overrides the one it needs. `positions` is always None (0, 1, 2, …) or a
-    tensor of shape `(seq,)`, `(1, seq)` or `(batch, seq)`. `offset`, an int or a 0-d integer tensor, is added to it.
+    tensor of shape `(seq,)`, `(1, seq)` or `(batch, seq)`. `offset` is added to it: an int, or a tensor of one integer
+    or of one for each row.
 
     Examples:
         >>> pe, x, q = Encoding(), torch.randn(2, 5, 32), torch.randn(2, 4, 5, 8)
@@ -72,9 +73,12 @@ class Encoding(ConvertedModule):
         documents: Tensor | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        q_positions: Tensor | None = None,
+        q_documents: Tensor | None = None,
+        window: int | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """`softmax(q·kᵀ · scale + bias) · v`, where the queries are the last of the keys, as with a KV cache.
+        """`softmax(q·kᵀ · scale + bias) · v`. Without `q_positions` the queries are the last of the keys.
 
         A query with no allowed key gives zeros.
 
@@ -83,19 +87,23 @@ class Encoding(ConvertedModule):
             k: `(batch, key_heads, keys, head_dim)`, where `key_heads` divides `heads`.
             v: `(batch, key_heads, keys, any width)`.
             positions: one for each key. A bias needs them only where distances differ from those of the indices.
-            causal: let a query see no later index, whatever the positions.
+            causal: let a query see no later key: by position given `q_positions`, and otherwise by index.
             mask: boolean, True where attention is allowed. `(batch, keys)` for padding, or `(batch, heads, queries,
                 keys)` with 1 for any shared axis but the last.
             documents: one id for each key; attention stays among equal ids.
             scale: by default `1 / √head_dim`.
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
+            q_positions: one for each query, for a preallocated or ring cache. There may then be more queries than keys.
+                A scheme for grids takes plain numbers with it, not coordinates, here and in `positions`.
+            q_documents: one id for each query; by default that of its own key.
+            window: let a query see only the keys at a distance below this, on either side.
             bias: floats to add to the scores, which broadcast to `(batch, heads, queries, keys)` as in SDPA.
         """
-        relative, weights = self._bias_for(q, positions)
-        positions = None if self.axes else positions  # no grid scheme has a bias, so none needs them here
+        if self.axes and q_positions is None:
+            positions = None  # coordinates give neither an order nor a distance
         return functional.attend(
-            q, k, v, positions, bias=relative, weights=weights, dense_bias=bias,
-            causal=causal, mask=mask, documents=documents, scale=scale, dropout=dropout,
+            q, k, v, positions, bias=self._bias_for(q), dense_bias=bias, causal=causal, mask=mask, documents=documents,
+            scale=scale, dropout=dropout, q_positions=q_positions, q_documents=q_documents, window=window,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
@@ -156,9 +164,8 @@ class Encoding(ConvertedModule):
         shown += [name for name in self._options if name not in known]
         return ", ".join(f"{name}={self._options[name]!r}" for name in shown)
 
-    def _bias_for(self, q: Tensor, positions: Tensor | None) -> tuple[Bias | None, tuple[Tensor, ...]]:
-        """The bias for these queries, and the weights that it reads."""
-        return None, ()
+    def _bias_for(self, q: Tensor) -> Formula | None:
+        return None
 
     def _rebuilt_on_cpu(self, name: str) -> Any:
         """A tensor made under `torch.device("meta")` has no values, and no checkpoint will bring a constant's."""

@@ -33,9 +33,8 @@ class Compose(Encoding):
         self.parts: Any = nn.ModuleList(parts)
         self.axes = next(iter(axes), None)
         self.extra_channels = sum(part.extra_channels for part in parts)
-        attending = [part for part in parts if isinstance(part, RelativeBias) or _overrides_attend(part)]
-        # A list is no submodule, so each weight keeps one name in the state dict.
-        self._attending = [_BiasSum(attending)] if len(attending) > 1 else attending or [Encoding()]
+        self._sum: list[_BiasSum] = []  # a list is no submodule, so each weight keeps one name in the state dict
+        self._attender()
 
     def embed(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         for part in self.parts:
@@ -48,11 +47,24 @@ class Compose(Encoding):
         return q, k
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
-        return self._attending[0].attend(q, k, v, None if self.axes else positions, **options)
+        attender = self._attender()
+        if attender is None:
+            return super().attend(q, k, v, positions, **options)
+        return attender.attend(q, k, v, positions, **options)
 
     def reset_parameters(self) -> None:
         for part in self.parts:
             part.reset_parameters()
+
+    def _attender(self) -> Encoding | None:
+        """It is looked up at each call, since `parts` can be edited."""
+        parts = [part for part in self.parts if isinstance(part, RelativeBias) or _overrides_attend(part)]
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        summed = list(self._sum[0].biases) if self._sum else []
+        if len(summed) != len(parts) or any(old is not new for old, new in zip(summed, parts, strict=True)):
+            self._sum = [_BiasSum(parts)]
+        return self._sum[0]
 
 
 class _BiasSum(RelativeBias):

@@ -1,24 +1,24 @@
 """What the schemes that add a term to each attention score share."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
 from posenc import checks
-from posenc._ops.attention import Bias
-from posenc._ops.torch_compat import transformed, with_weight_views
+from posenc._ops.attention import Formula, exports
+from posenc._ops.attention.exports import ScoreMod
+from posenc._ops.attention.formula import handle_of
 from posenc.encodings.base import Encoding
-
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class RelativeBias(Encoding):
     """Adds to each attention score a term for the distance from query to key. A subclass defines `at`.
 
     It inherits `attend`, in memory linear in length; the dense `bias`; and a `score_mod` for FlexAttention. In all
-    three the queries are the last of the keys.
+    three the queries are the last of the keys, unless `q_positions` says where they stand.
 
     Examples:
         >>> class Logarithmic(RelativeBias):
@@ -33,26 +33,51 @@ class RelativeBias(Encoding):
     def __init__(self, num_heads: int) -> None:
         super().__init__()
         self.set_options(num_heads=checks.width("num_heads", num_heads))
+        self._handle = handle_of(self._checked_at)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         """The term at each distance, the key's position minus the query's: `(heads, *distances.shape)`."""
         raise NotImplementedError(f"{type(self).__name__} must define at(distances, dtype)")
 
-    def bias(self, q_length: int, k_length: int, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
-        """The dense bias, `(heads, q_length, k_length)`, with no causal mask."""
-        _check_lengths(q_length, k_length)
-        checks.elements("a dense bias", self.num_heads, q_length, k_length)
-        index = torch.arange(k_length, device=self._like().device)
-        distances = index - index[k_length - q_length :, None]
-        return self._checked_at(distances, checks.float_dtype(dtype or self._like().dtype)).to(device=device)
+    @property
+    def formula_key(self) -> Hashable:
+        """None, or if `at` never changes, a value that tells it from every other formula. Small biases are then kept."""
+        return None
 
-    def score_mod(self, q_length: int, k_length: int) -> ScoreMod:
-        """The bias as a `score_mod` for FlexAttention, on the module's device, with no causal mask."""
-        _check_lengths(q_length, k_length)
+    def bias(
+        self,
+        q_length: int,
+        k_length: int,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        positions: Tensor | None = None,
+        q_positions: Tensor | None = None,
+    ) -> Tensor:
+        """The dense bias, `(heads, q_length, k_length)`, with no causal mask.
+
+        `positions` and `q_positions` are as in `attend`. If either has a batch axis, the result starts with one too.
+        """
         like = self._like()
+        places = _places(q_length, k_length, positions, q_positions, like.device)
+        rows = 1 if places is None else max(len(places[0]), len(places[1]))
+        checks.elements("a dense bias", rows, self.num_heads, q_length, k_length)
+        dtype = checks.float_dtype(dtype or like.dtype)
+        if places is None:
+            return exports.counted_bias(self._checked_at, q_length, k_length, dtype, like.device).to(device=device)
+        found = exports.bias(self._checked_at, *places, dtype).to(device=device)
+        return found if any(x is not None and x.ndim == 2 for x in (positions, q_positions)) else found[0]
+
+    def score_mod(
+        self, q_length: int, k_length: int, *, positions: Tensor | None = None, q_positions: Tensor | None = None
+    ) -> ScoreMod:
+        """The bias as a `score_mod` for FlexAttention, on the module's device, with no causal mask."""
+        like = self._like()
+        places = _places(q_length, k_length, positions, q_positions, like.device)
         dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-        line = self._checked_at(torch.arange(1 - k_length, q_length, device=like.device), dtype)
-        return lambda score, batch, head, query, key: score + line[head, key - query + (q_length - 1)]
+        if places is None:
+            return exports.counted_score_mod(self._checked_at, q_length, k_length, dtype, like.device)
+        return exports.score_mod(self._checked_at, *places, dtype)
 
     def heads_of(self, rank: int, world_size: int) -> slice:
         """The heads that one rank holds, where they are split across ranks in equal runs."""
@@ -70,7 +95,7 @@ class RelativeBias(Encoding):
         """A tensor with the module's device, and the dtype of its results by default."""
         return next(self.parameters(), self._device_anchor.new_empty(0, dtype=torch.get_default_dtype()))
 
-    def _bias_for(self, q: Tensor, positions: Tensor | None) -> tuple[Bias, tuple[Tensor, ...]]:
+    def _bias_for(self, q: Tensor) -> Formula:
         if self.axes is not None:
             raise ValueError(f"a RelativeBias takes distances on one axis, but this one has axes={self.axes}")
         if checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
@@ -78,17 +103,36 @@ class RelativeBias(Encoding):
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
                 f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
             )
-        if positions is None or not torch.is_grad_enabled() or transformed():
-            return self._checked_at, ()
-        # The backward pass calls the bias again, by when torch.func.functional_call has put other weights back. It
-        # differentiates each block with respect to these views, so that hooks on the weights run only once.
-        views: list[Tensor] = []
-        twin = with_weight_views(self, views)
-        return twin._checked_at, tuple(views)
+        return Formula(self._checked_at, self, (), self.formula_key, self._handle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = handle_of(self._checked_at)
 
 
-def _check_lengths(q_length: int, k_length: int) -> None:
-    if checks.integer("q_length", q_length, 0) > checks.integer("k_length", k_length, 0):
+def _places(
+    q_length: int, k_length: int, positions: Tensor | None, q_positions: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor] | None:
+    """The positions of the queries and of the keys, each `(rows, length)`, if either was given."""
+    if checks.integer("q_length", q_length, 0) > checks.integer("k_length", k_length, 0) and q_positions is None:
         raise ValueError(
-            f"the queries are the last of the keys, so q_length={q_length} cannot exceed k_length={k_length}"
+            f"the queries are the last of the keys, so q_length={q_length} cannot exceed k_length={k_length}; "
+            "pass q_positions to say where they stand"
         )
+    if positions is None and q_positions is None:
+        return None
+    keys = _rows("positions", torch.arange(k_length, device=device) if positions is None else positions, k_length)
+    queries = keys[:, k_length - q_length :] if q_positions is None else _rows("q_positions", q_positions, q_length)
+    if 1 not in (len(queries), len(keys)) and len(queries) != len(keys):
+        raise ValueError(f"q_positions has {len(queries)} rows but positions has {len(keys)}; give the same batch")
+    return queries.to(device), keys.to(device)
+
+
+def _rows(name: str, given: Tensor, length: int) -> Tensor:
+    given = checks.positions(given, name)
+    if given.ndim not in (1, 2) or given.shape[-1] != length:
+        raise ValueError(f"{name} has shape {tuple(given.shape)}, but must be ({length},) or (batch, {length})")
+    return given if given.ndim == 2 else given[None]

@@ -116,7 +116,6 @@ class SinusoidalGrid(Additive):
             if mask.shape[1:] != cells or (mask.shape[0] != 1 and mask.shape[0] != x.shape[0]):
                 raise ValueError(f"mask has shape {tuple(mask.shape)}, but the map needs {(x.shape[0], *cells)}")
             positions = normalized(mask)
-        offset = checks.integer("the offset of a map", offset)
         return grids.add_map_sinusoid(
             x, self._blocks, self.dim, positions, offset=offset, channels_first=self.channels_first
         )

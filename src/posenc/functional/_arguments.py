@@ -80,12 +80,24 @@ def locate(
         positions = per_token("positions", positions, x, seq_axis, axes is not None)
     if type(offset) is int or not isinstance(offset, Tensor):  # the first test is the quicker
         return positions, checks.integer("offset", offset)
-    if offset.ndim or offset.dtype not in checks.INTEGERS or (positions is not None and positions.is_floating_point()):
-        raise TypeError(
-            f"a tensor offset must be one integer, added to integer positions, but got {offset.dtype} of shape "
-            f"{tuple(offset.shape)}; add it to positions yourself"
+    if positions is not None and positions.is_floating_point():
+        raise TypeError("a tensor offset must be added to integer positions; add it to fractional ones yourself")
+    return or_arange(x, seq_axis, positions) + row_offsets(offset, _batch(x, seq_axis)).to(x.device), 0
+
+
+def row_offsets(offset: Tensor, batch: int) -> Tensor:
+    """As `(batch or 1, 1, 1)`."""
+    if offset.dtype not in checks.INTEGERS:
+        raise TypeError(f"a tensor offset must hold integers, but has dtype {offset.dtype}; add it to positions")
+    if offset.ndim > 1 or (offset.ndim == 1 and offset.shape[0] != 1 and offset.shape[0] != batch):
+        raise ValueError(
+            f"offset has shape {tuple(offset.shape)}, but must be one integer, or one for each row: ({batch},)"
         )
-    return or_arange(x, seq_axis, positions) + offset.to(x.device), 0
+    return offset.reshape(-1, 1, 1)
+
+
+def _batch(x: Tensor, seq_axis: int) -> int:
+    return 1 if x.ndim == 2 else x.shape[1 if seq_axis == 0 else 0]
 
 
 def or_arange(x: Tensor, seq_axis: int, positions: Tensor | None, axes: int = 1) -> Tensor:
@@ -99,7 +111,7 @@ def per_token(name: str, values: Tensor, x: Tensor, seq_axis: int, has_channels:
     """View `values`, one for each token of `x`, as `(rows or 1, seq, channels)`."""
     shape, length = values.shape, x.shape[seq_axis]
     lead = len(shape) - has_channels
-    batch = 1 if x.ndim == 2 else x.shape[1 if seq_axis == 0 else 0]
+    batch = _batch(x, seq_axis)
     if lead not in (1, 2) or shape[lead - 1] != length or (lead == 2 and shape[0] != 1 and shape[0] != batch):
         tail = f", {shape[-1]}" if has_channels and shape else ""
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Attention that lines its queries up with a KV cache, and takes masks, documents and a relative bias."""
+"""Attention in which each query and each key has a position, with masks, documents, a window and biases."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from posenc import checks
 from posenc._ops import attention
-from posenc._ops.attention import AttentionOptions, Bias
+from posenc._ops.attention import Bias, Call, Formula, masks
+from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import per_token
 
 
@@ -24,6 +25,9 @@ def attend(
     documents: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    q_positions: Tensor | None = None,
+    q_documents: Tensor | None = None,
+    window: int | None = None,
     dense_bias: Tensor | None = None,
 ) -> Tensor:
     """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
@@ -33,32 +37,93 @@ def attend(
         weights: every tensor that `bias` reads and that needs a gradient.
         dense_bias: the `bias` of `Encoding.attend`.
     """
-    is_bare = bias is None and mask is None and documents is None and dense_bias is None
-    if is_bare and isinstance(q, Tensor) and q.is_nested and not causal:
+    has_distances = bias is not None or window is not None
+    is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
+    if not is_aligned and mask is None and dense_bias is None and isinstance(q, Tensor) and q.is_nested:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
-    _check_shapes(q, k, v)
-    if (checks.flag("causal", causal) or documents is not None or bias is not None) and q.shape[2] > k.shape[2]:
+    queries, keys = _check_shapes(q, k, v)
+    shift, by_position = keys - queries, q_positions is not None
+    if is_aligned and not by_position and queries > keys:
         raise ValueError(
-            f"the queries are the last of the keys, but there are {q.shape[2]} queries and {k.shape[2]} keys; "
-            "cross-attention takes no causal, documents or bias"
+            f"the queries are the last of the keys, but there are {queries} queries and {keys} keys; pass q_positions "
+            "to say where they stand, or for cross-attention no causal, window, documents or relative bias"
         )
     if positions is not None:
-        positions = per_token("positions (one for each key)", checks.positions(positions), k, 2, False)[..., 0]
+        positions = _each("positions", "key", checks.positions(positions), k)
+    if q_positions is not None:
+        q_positions = _each("q_positions", "query", checks.positions(q_positions, "q_positions"), q)
+        positions = torch.arange(keys, device=k.device)[None] if positions is None else positions
+    elif positions is not None:
+        q_positions = positions[:, shift:]
     if documents is not None:
-        documents = per_token("documents (one for each key)", checks.integers("documents", documents), k, 2, False)
-        documents = documents[..., 0]
-    if mask is not None:
-        mask = _four_axes(mask, q, k)
-    if dense_bias is not None:
-        dense_bias = checks.floats("bias", dense_bias)[(None,) * (4 - dense_bias.ndim)]
-    scale = None if scale is None else checks.number("scale", scale)
-    dropout = checks.probability("dropout", dropout) if dropout != 0 else 0.0
-    return attention.attend(
-        q, k, v, AttentionOptions(causal, mask, documents, positions, bias, tuple(weights), scale, dropout, dense_bias)
+        documents = _each("documents", "key", checks.integers("documents", documents), k)
+    if q_documents is not None:
+        if documents is None:
+            raise ValueError("q_documents needs documents, the id of each key, to be compared with")
+        q_documents = _each("q_documents", "query", checks.integers("q_documents", q_documents), q)
+    elif documents is not None and positions is not None and q_positions is not None and by_position:
+        q_documents = _documents_at(q_positions, positions, documents)
+    elif documents is not None:
+        q_documents = documents[:, shift:]
+    if not has_distances and not (causal and by_position):
+        q_positions, positions, by_position = None, None, False
+    call = Call(
+        q,
+        k,
+        v,
+        shift,
+        None if scale is None else checks.number("scale", scale),
+        checks.probability("dropout", dropout) if dropout != 0 else 0.0,
+        causal,
+        None if window is None else checks.integer("window", window, 1),
+        by_position,
+        q_positions,
+        positions,
+        q_documents,
+        documents,
+        None if mask is None else _four_axes(mask, q, k),
+        None if dense_bias is None else _broadcast(dense_bias, q, k),
+        bias if bias is None or isinstance(bias, Formula) else Formula(bias, listed=tuple(weights)),
     )
+    return attention.attend(call)
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _each(name: str, token: str, values: Tensor, x: Tensor) -> Tensor:
+    return per_token(f"{name} (one for each {token})", values, x, 2, False)[..., 0]
+
+
+def _documents_at(q_positions: Tensor, positions: Tensor, documents: Tensor) -> Tensor:
+    """A query is in the document of the key at its position. The last keys come first, since positions may restart."""
+    queries, keys = q_positions.shape[1], positions.shape[1]
+    if keys == 0:
+        return documents.new_zeros(1, queries)
+    own, count = masks.keys_at(q_positions, positions)
+    if queries <= keys:
+        are_last = (positions[:, keys - queries :] == q_positions).all(1, keepdim=True)
+        own = torch.where(are_last, torch.arange(keys - queries, keys, device=own.device), own)
+        count = count.masked_fill(are_last, 1)
+    message = "not exactly one key stands at a query's position, so its document is unknown; pass q_documents"
+    if not all_true(count == 1, message):
+        raise ValueError(message)
+    rows = max(len(own), len(documents))
+    return documents.expand(rows, -1).gather(1, own.expand(rows, -1))
+
+
+def _broadcast(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if checks.tensor("bias", bias).dtype == torch.bool:
+        raise TypeError("bias must be floats to add to the scores, but has dtype torch.bool; pass it as mask")
+    shape = *q.shape[:3], k.shape[2]
+    full = checks.floats("bias", bias)[(None,) * (4 - bias.ndim)]
+    if full.ndim != 4 or any(size != 1 and size != wanted for size, wanted in zip(full.shape, shape, strict=True)):
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}, which does not broadcast to (batch, heads, queries, keys) = {shape}; "
+            "a (batch, keys) bias is bias[:, None, None]"
+        )
+    return full.to(q.device).expand(-1, -1, -1, shape[3])
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
+    """It returns the numbers of queries and keys."""
     a, b, c = checks.floats("q", q).shape, checks.floats("k", k).shape, checks.floats("v", v).shape
     if not len(a) == len(b) == len(c) == 4:
         problem = "each must be (batch, heads, seq, head_dim)"
@@ -69,7 +134,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     elif b[1] == 0 or a[1] == 0 or a[1] % b[1]:
         problem = "the heads of q (axis 1) must be a multiple of those of k"
     else:
-        return
+        return a[2], b[2]
     raise ValueError(f"q, k and v have shapes {tuple(a)}, {tuple(b)} and {tuple(c)}; {problem}")
 
 
@@ -77,7 +142,7 @@ def _four_axes(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     if checks.tensor("mask", mask).dtype != torch.bool:
         raise TypeError(
             f"mask must be boolean, True where attention is allowed, but has dtype {mask.dtype}; "
-            "use mask.bool() for a tokenizer's mask, or mask == 0 for an additive one"
+            "use mask.bool() for a tokenizer's mask, and pass an additive one as bias"
         )
     full, keys = mask, k.shape[2]
     if mask.ndim in (1, 2):

@@ -16,6 +16,7 @@ from posenc._ops.torch_compat import all_true, tracing
 from posenc.functional._arguments import Offset, check_coordinates, locate, sequence_axis
 from posenc.functional.sinusoids import Waves, sinusoid, sinusoid_table
 from posenc.functional.tables import add_vectors
+from posenc.positions import grid
 
 Resampling = Literal["bicubic", "bilinear"]
 #: The blocks of channels in order, each with the axis that it encodes.
@@ -66,7 +67,7 @@ def add_map_sinusoid(
     dim: int,
     positions: Tensor | None = None,
     *,
-    offset: int = 0,
+    offset: Offset = 0,
     channels_first: bool = False,
 ) -> Tensor:
     """Add to a map, `(batch, *grid, dim)` or `(batch, dim, *grid)`, at its own cells or else at `positions`."""
@@ -78,18 +79,22 @@ def add_map_sinusoid(
     last = x.movedim(1, -1) if channels_first else x
     checks.input_width(last, dim, f"x (channels_first={channels_first})")
     shape, dtype = last.shape[1:-1], working_dtype(x.dtype)
+    if isinstance(offset, Tensor):
+        cells = grid(*shape, device=x.device) if positions is None else positions
+        positions, offset = locate(last.flatten(1, -2), 1, cells, offset, len(blocks))
+    start = checks.integer("offset", offset)
 
     def table() -> Tensor:
         if positions is None:
-            found = grid_sinusoid_table(shape, blocks, dim, offset=offset, dtype=dtype, device=x.device)[None]
+            found = grid_sinusoid_table(shape, blocks, dim, offset=start, dtype=dtype, device=x.device)[None]
         else:
-            found = grid_sinusoid(positions.to(x.device), blocks, dim, offset=offset, dtype=dtype).unflatten(1, shape)
+            found = grid_sinusoid(positions.to(x.device), blocks, dim, offset=start, dtype=dtype).unflatten(1, shape)
         return found.movedim(-1, 1).contiguous() if channels_first else found
 
     found = None
     if positions is None and not tracing(x) and x.numel():
         formulas = tuple((axis, waves.turns.key, waves.layout, waves.dim, waves.start) for axis, waves in blocks)
-        key = formulas, dim, shape, offset, channels_first, dtype, is_plain_on(x)
+        key = formulas, dim, shape, start, channels_first, dtype, is_plain_on(x)
         found = kept.find(key, x)
         if found is None and not is_named():
             found = kept.keep(key, x, shape.numel() * dim * dtype.itemsize, table)

@@ -1,0 +1,147 @@
+"""The arguments of one attention call. A block of a call is itself a smaller call."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from posenc._ops.angles import working_dtype
+from posenc._ops.attention.formula import Formula
+from posenc._ops.torch_compat import tracing
+
+WEIGHT = "weight "  # what the name of a formula's weight starts with, among the tensors of a call
+_TENSORS = ("q", "k", "v", "q_positions", "k_positions", "q_documents", "k_documents", "mask", "dense", "table")
+_ALL = slice(None)
+
+
+class Block(NamedTuple):
+    rows: slice
+    heads: slice
+    queries: slice
+    keys: slice
+
+
+class Call(NamedTuple):
+    """Any axis of a mask, a bias, positions or documents may have length 1, and is then shared.
+
+    Without positions a call is *counted*: key `j` stands at `j`, and query `i` at `i + shift`.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    shift: int
+    scale: float | None = None
+    dropout: float = 0.0
+    causal: bool = False
+    window: int | None = None
+    by_position: bool = False  # whether `causal` compares positions, or indices
+    q_positions: Tensor | None = None  # (rows, queries); given if and only if k_positions is
+    k_positions: Tensor | None = None  # (rows, keys)
+    q_documents: Tensor | None = None  # likewise
+    k_documents: Tensor | None = None
+    mask: Tensor | None = None  # (rows, heads, queries, keys)
+    dense: Tensor | None = None  # a float bias, with the same axes
+    formula: Formula | None = None
+    weights: Mapping[str, Tensor] | None = None  # for the formula to read in place of its own
+    table: Tensor | None = None  # in place of the formula, its values at consecutive distances: (heads, distances)
+    first_distance: int = 0  # that of the table's first column
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of the scores."""
+        batch, heads, queries, _ = self.q.shape
+        return batch, heads, queries, self.k.shape[2]
+
+    @property
+    def group(self) -> int:
+        """How many heads of queries share a head of keys."""
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the scores."""
+        return working_dtype(self.q.dtype)
+
+    @property
+    def factor(self) -> float:
+        """What multiplies `q·k`."""
+        return 1 / math.sqrt(self.q.shape[3]) if self.scale is None else self.scale
+
+    @property
+    def is_counted(self) -> bool:
+        return self.k_positions is None
+
+    @property
+    def is_toeplitz(self) -> bool:
+        """Whether masks and biases depend on `j − i` alone."""
+        return self.k_positions is None and self.mask is None and self.k_documents is None and self.dense is None
+
+    @property
+    def has_relative_bias(self) -> bool:
+        return self.formula is not None or self.table is not None
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether values can be looked at, with no wait for a device and no tracer to mislead."""
+        return self.q.is_cpu and not tracing(self.q, self.k, self.v)
+
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """Those of the queries and of the keys."""
+        if self.q_positions is None or self.k_positions is None:
+            return self.indices()
+        return self.q_positions, self.k_positions
+
+    def indices(self) -> tuple[Tensor, Tensor]:
+        _, _, queries, keys = self.shape
+        device = self.q.device
+        return torch.arange(queries, device=device)[None] + self.shift, torch.arange(keys, device=device)[None]
+
+    def whole(self) -> Block:
+        return Block(*(slice(0, size) for size in self.shape))
+
+    def places(self, block: Block) -> dict[str, tuple[slice, ...]]:
+        """Where a block lies in each tensor, except the formula's weights."""
+        rows, heads, queries, keys = block
+        key_heads = slice(heads.start // self.group, heads.stop // self.group)
+        first = self._first_column(block)
+        count = queries.stop - queries.start + keys.stop - keys.start - 1
+        places = {
+            "q": (rows, heads, queries),
+            "k": (rows, key_heads, keys),
+            "v": (rows, key_heads, keys),
+            "q_positions": (rows, queries),
+            "k_positions": (rows, keys),
+            "q_documents": (rows, queries),
+            "k_documents": (rows, keys),
+            "mask": block,
+            "dense": block,
+            "table": (heads, slice(first, first + count) if self.is_counted else _ALL),
+        }
+        return {
+            name: tuple(_ALL if size == 1 else part for size, part in zip(x.shape, place, strict=False))
+            for name, place in places.items()
+            if (x := getattr(self, name)) is not None
+        }
+
+    def part(self, block: Block) -> "Call":
+        parts: dict[str, Any] = {name: getattr(self, name)[place] for name, place in self.places(block).items()}
+        shift = self.shift + block.queries.start - block.keys.start
+        return self._replace(shift=shift, first_distance=self.first_distance + self._first_column(block), **parts)
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
+        found.update({WEIGHT + name: weight for name, weight in (self.weights or {}).items()})
+        return found
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Call":
+        """With these in place of all its own."""
+        fields: dict[str, Any] = {name: tensors.get(name) for name in _TENSORS}
+        weights = {name.removeprefix(WEIGHT): x for name, x in tensors.items() if name.startswith(WEIGHT)}
+        return self._replace(weights=weights, **fields)
+
+    def _first_column(self, block: Block) -> int:
+        """A counted call's table starts at the distance from its last query to its first key."""
+        return self.q.shape[2] - block.queries.stop + block.keys.start if self.is_counted else 0

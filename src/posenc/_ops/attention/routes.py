@@ -1,0 +1,54 @@
+"""Choosing how to run a call."""
+
+import torch
+from torch import Tensor
+
+from posenc._ops.attention import autograd, compiled, masks, planning, ready, scores, sdpa
+from posenc._ops.attention.call import Call
+from posenc._ops.torch_compat import autocasting, compiling_plainly, transformed
+
+
+def attend(call: Call) -> Tensor:
+    q, k, v = call.q, call.k, call.v
+    if autocasting() and q.dtype != torch.float64 and not q.is_meta and torch.is_autocast_enabled(q.device.type):
+        # Left on, autocast would round the bias and copy its view.
+        dtype = torch.get_autocast_dtype(q.device.type)
+        with torch.autocast(q.device.type, enabled=False):
+            return attend(call._replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype)))
+    if q.dtype != k.dtype or q.dtype != v.dtype:
+        raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
+    batch, _, queries, keys = call.shape
+    if batch == 0 or queries == 0 or keys == 0:
+        return q[..., :1].expand(-1, -1, -1, v.shape[-1]) * 0
+    call = sdpa.with_positive_scale(call)
+    if not transformed():
+        return _eager(call)
+    if compiling_plainly() and compiled.is_worthwhile(call):
+        return _with_width_of(v, _compiled(sdpa.with_one_width(call) if q.is_cpu else call))
+    found = sdpa.as_given(call)
+    return sdpa.attend(call) if found is None else found
+
+
+def _eager(call: Call) -> Tensor:
+    if call.window is not None or not call.is_counted:
+        call = masks.trimmed(masks.counted(call))
+    v, is_small = call.v, planning.is_small(call)
+    if is_small and (bias := ready.bias(call)) is not None:
+        return sdpa.with_bias(call, bias)
+    if call.q.is_cpu and not is_small:
+        call = sdpa.with_one_width(call)
+    found = sdpa.as_given(call)
+    if found is None and is_small:
+        found = sdpa.attend(scores.tabulated(call) if call.is_counted else call)
+    return _with_width_of(v, autograd.attend(call) if found is None else found)
+
+
+def _compiled(call: Call) -> Tensor:
+    found = sdpa.as_given(call)
+    if found is not None:
+        return found
+    return compiled.attend(call) if compiled.serves(call) else sdpa.attend(call)
+
+
+def _with_width_of(v: Tensor, out: Tensor) -> Tensor:
+    return out if out.shape[3] == v.shape[3] else out[..., : v.shape[3]].contiguous()

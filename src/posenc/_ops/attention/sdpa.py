@@ -1,0 +1,89 @@
+"""A call as one `scaled_dot_product_attention`, in the form that reaches the device's fused kernels."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from posenc._ops.attention import scores
+from posenc._ops.attention.call import Call
+from posenc._ops.torch_compat import exporting, jit_tracing, transformed
+
+
+def attend(call: Call) -> Tensor:
+    terms = scores.terms(call)
+    return terms.result(with_bias(call._replace(q=terms.in_order(call.q)), terms.bias))
+
+
+def as_given(call: Call) -> Tensor | None:
+    """The result, if SDPA needs no mask or bias beyond what the caller has already made."""
+    if call.has_relative_bias or call.window is not None or call.k_documents is not None:
+        return None
+    if call.causal and (call.by_position or jit_tracing()):  # a trace would record one branch for all lengths
+        return None
+    is_causal = call.causal and call.q.shape[2] != 1
+    if call.mask is not None or call.dense is not None:
+        is_one = call.dense is None or (call.mask is None and not call.dense.requires_grad)
+        return attend(call) if is_one and not is_causal else None
+    if not is_causal:
+        return with_bias(call, None)
+    if call.shift == 0:
+        return with_bias(call, None, is_causal=True)
+    if not transformed() and _has_flash_kernel(call):
+        from torch.nn.attention.bias import causal_lower_right  # here, because it loads the compiler
+
+        aligned = causal_lower_right(*call.shape[2:])
+        return scaled_dot_product_attention(
+            call.q, call.k, call.v, aligned, call.dropout, scale=call.scale, enable_gqa=call.group != 1
+        )
+    return None
+
+
+def with_bias(call: Call, bias: Tensor | None, is_causal: bool = False) -> Tensor:
+    q, k, v = call.q, call.k, call.v
+    is_grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic comparison is not a bool
+    if not q.is_cpu and (bias is not None or q.dtype == torch.float32):
+        # These calls go to CUDA's memory-efficient kernel. It has no grouped heads, and its backward pass can fault
+        # when only the bias needs a gradient.
+        if is_grouped:
+            return _ungrouped(call, bias, is_causal)
+        if bias is not None and bias.requires_grad and not q.requires_grad and not transformed():
+            q = q.detach().requires_grad_()
+    out = scaled_dot_product_attention(q, k, v, bias, call.dropout, is_causal, scale=call.scale, enable_gqa=is_grouped)
+    # Export records views that rely on SDPA's strides, which the ONNX converter then changes.
+    return out.clone(memory_format=torch.contiguous_format) if exporting() else out
+
+
+def with_positive_scale(call: Call) -> Call:
+    """The causal kernels multiply their −∞ by the scale."""
+    if call.scale is None or call.scale > 0:
+        return call
+    return call._replace(q=call.q * 0, scale=1.0) if call.scale == 0 else call._replace(q=-call.q, scale=-call.scale)
+
+
+def with_one_width(call: Call) -> Call:
+    """The CPU's fused kernel needs q, k and v equally wide, with adjacent channels. Its fallback keeps every score."""
+    width = max(call.q.shape[3], call.v.shape[3])
+    q, k, v = (x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in (call.q, call.k, call.v))
+    q, k, v = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    return call._replace(q=q, k=k, v=v, scale=call.scale if width == call.q.shape[3] else call.factor)
+
+
+def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:
+    """The heads of a group become further queries of one head, so that no key or value is copied."""
+    batch, heads, queries, keys = call.shape
+    group = call.group
+    if is_causal:
+        members = [with_bias(call._replace(q=call.q[:, member::group]), None, True) for member in range(group)]
+        return torch.stack(members, 2).flatten(1, 2)
+    if bias is not None and (bias.shape[1] != 1 or bias.shape[2] != 1):
+        rows = len(bias)
+        bias = bias.expand(rows, max(group, bias.shape[1]), queries, keys).reshape(rows, -1, group * queries, keys)
+    q = call.q.reshape(batch, heads // group, group * queries, -1)
+    return with_bias(call._replace(q=q), bias).reshape(batch, heads, queries, -1)
+
+
+def _has_flash_kernel(call: Call) -> bool:
+    cuda = torch.backends.cuda
+    return call.q.is_cuda and cuda.can_use_flash_attention(
+        cuda.SDPAParams(call.q, call.k, call.v, None, call.dropout, False, call.group != 1)  # type: ignore[attr-defined, call-arg]
+    )
