@@ -1,6 +1,6 @@
 import pytest
 
-from posenc._ops.attention import planning
+from posenc._ops.attention import merging, planning, skipping
 
 
 @pytest.fixture
@@ -13,7 +13,9 @@ def small_blocks(monkeypatch):
         "TILE_SCORES": 200,
         "ACCELERATOR_QUERIES": 8,
         "ACCELERATOR_BYTES": 4000,
-        "BLOCK_OVERHEAD": 10,
     }
     for name, value in sizes.items():
         monkeypatch.setattr(planning, name, value)
+    monkeypatch.setattr(merging, "BLOCK_OVERHEAD", 10)
+    monkeypatch.setattr(merging, "LONG_BLOCK", 14)
+    monkeypatch.setattr(skipping, "FEWEST_KEYS", 0)

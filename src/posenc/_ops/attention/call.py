@@ -22,6 +22,11 @@ class Block(NamedTuple):
     queries: slice
     keys: slice
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        rows, heads, queries, keys = self
+        return rows.stop - rows.start, heads.stop - heads.start, queries.stop - queries.start, keys.stop - keys.start
+
 
 class Call(NamedTuple):
     """Any axis of a mask, a bias, positions or documents may have length 1, and is then shared.

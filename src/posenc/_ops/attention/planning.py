@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from posenc._ops.attention import fused, masks, skipping
+from posenc._ops.attention import fused, masks, merging, skipping
 from posenc._ops.attention.call import Block, Call
 
 FEWEST_QUERIES = 16  # in any block; fewer would spend their time reading keys
@@ -16,8 +16,6 @@ TILE_SCORES = 2**20  # in a backward pass by matmuls, which goes over them often
 ACCELERATOR_QUERIES = 1024
 ACCELERATOR_BYTES = 2**28
 ACCELERATOR_SHAPES = 8  # cuDNN plans again for each new one
-BLOCK_OVERHEAD = 2**17  # what a further block costs on the CPU, as a number of scores
-KERNEL_QUERIES = 64  # that the CPU's forward kernel gives to one thread; its backward kernel gives a whole head
 
 
 def is_small(call: Call) -> bool:
@@ -38,8 +36,8 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
     Args:
         wanted: the tensors that need gradients. With dropout the plan ignores it, so that checkpointing draws alike.
     """
-    whole = call.whole()
-    rows, step = _block_size(call, bias_needs_grad=any(name not in fused.INPUTS for name in wanted))
+    whole, bias_needs_grad = call.whole(), any(name not in fused.INPUTS for name in wanted)
+    rows, step = _block_size(call, bias_needs_grad)
     found = [
         whole._replace(rows=some_rows, queries=queries)
         for queries in reversed(_runs(whole.queries, step))
@@ -48,17 +46,19 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
     found = [block._replace(keys=masks.key_span(call, block)) for block in found]
     if not call.q.is_cpu:
         return _with_few_shapes(found, call.shape[3])
-    if not skipping.can_skip(call):
-        return found
-    bounds, has_backward = skipping.Bounds(call), bool(wanted) and not call.dropout
-    return [run for block in found for run in _by_heads(block, bounds.key_spans(block), call.group, has_backward)]
+    by_head = skipping.by_head(call, found) if skipping.is_worthwhile(call, found) else [[block] for block in found]
+    if call.is_toeplitz and fused.serves(call) and not bias_needs_grad:
+        found = merging.along_queries(by_head)
+    else:
+        found = [block for heads in by_head for block in heads]
+    return merging.along_heads(found, call.group, has_backward=bool(wanted) and not call.dropout)
 
 
 def tiles(block: Block) -> Iterator[Block]:
-    scores_of_key = _length(block.heads) * _length(block.queries)
-    keys = min(_length(block.keys), max(CPU_QUERIES, TILE_SCORES // scores_of_key))
-    rows = max(1, TILE_SCORES // (scores_of_key * keys))
-    for some_rows, some_keys in itertools.product(_runs(block.rows, rows), _runs(block.keys, keys)):
+    _, heads, queries, keys = block.shape
+    step = min(keys, max(CPU_QUERIES, TILE_SCORES // (heads * queries)))
+    rows = max(1, TILE_SCORES // (heads * queries * step))
+    for some_rows, some_keys in itertools.product(_runs(block.rows, rows), _runs(block.keys, step)):
         yield block._replace(rows=some_rows, keys=some_keys)
 
 
@@ -88,44 +88,16 @@ def _block_size(call: Call, bias_needs_grad: bool) -> tuple[int, int]:
 
 
 def _with_few_shapes(found: list[Block], keys: int) -> list[Block]:
-    widest = max(_length(block.keys) for block in found)
+    widest = max(block.shape[3] for block in found)
     unit = 8 * math.ceil(widest / ACCELERATOR_SHAPES / 8)  # kernels copy a bias whose rows are no multiple of 8
 
-    def widened(span: slice) -> slice:
-        length = min(keys, unit * math.ceil(_length(span) / unit))
-        start = min(span.start, keys - length)
-        return slice(start, start + length)
+    def widened(block: Block) -> Block:
+        length = min(keys, unit * math.ceil(block.shape[3] / unit))
+        start = min(block.keys.start, keys - length)
+        return block._replace(keys=slice(start, start + length))
 
-    return [block._replace(keys=widened(block.keys)) for block in found]
-
-
-def _by_heads(block: Block, spans: list[slice], group: int, has_backward: bool) -> list[Block]:
-    """Each head with its own keys, except that neighbours stay together where that is quicker."""
-    threads = torch.get_num_threads()
-
-    def cost(run: Block) -> float:
-        heads, queries = _length(run.rows) * _length(run.heads), _length(run.queries)
-        tasks = heads // group if has_backward else heads * math.ceil(queries / KERNEL_QUERIES)
-        idle = math.ceil(tasks / threads) * threads / tasks
-        return BLOCK_OVERHEAD + heads * queries * _length(run.keys) * idle
-
-    runs: list[Block] = []
-    for index, keys in enumerate(spans):
-        run = block._replace(heads=slice(index * group, (index + 1) * group), keys=keys)
-        if runs:
-            last = runs[-1]
-            all_keys = slice(min(last.keys.start, keys.start), max(last.keys.stop, keys.stop))
-            both = block._replace(heads=slice(last.heads.start, run.heads.stop), keys=all_keys)
-            if cost(both) <= cost(last) + cost(run):
-                runs[-1] = both
-                continue
-        runs.append(run)
-    return runs
+    return [widened(block) for block in found]
 
 
 def _runs(span: slice, step: int) -> list[slice]:
     return [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
-
-
-def _length(span: slice) -> int:
-    return span.stop - span.start  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ sum to less than an eighth of the dtype's epsilon. A NaN fails every comparison,
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,10 +16,16 @@ from torch.linalg import vector_norm
 from posenc._ops.attention import masks
 from posenc._ops.attention.call import Block, Call
 
+FEWEST_KEYS = 1200  # with fewer, finding the bounds takes longer than it saves
+
+_ALL = slice(None)
+_PIECE = 512  # queries
 _NO_UNDERFLOW = -80.0  # exp is slow where its result is subnormal
 
 
-def can_skip(call: Call) -> bool:
+def is_worthwhile(call: Call, blocks: Sequence[Block]) -> bool:
+    if max(block.shape[3] for block in blocks) < FEWEST_KEYS:
+        return False
     if call.table is None or call.dense is not None or not call.is_readable:
         return False
     if not 0 <= -call.first_distance < call.table.shape[1]:
@@ -27,45 +34,72 @@ def can_skip(call: Call) -> bool:
     return bool(fall.max() > -math.log(_negligible(call)))
 
 
-class Bounds:
+def by_head(call: Call, blocks: Sequence[Block]) -> list[list[Block]]:
+    """Each block as one for each head of keys, with only the run of keys that can matter."""
+    bounds, group = _Bounds(call), call.group
+    return [
+        [
+            block._replace(heads=slice(head * group, (head + 1) * group), keys=keys)
+            for head, keys in enumerate(bounds.key_spans(block))
+        ]
+        for block in blocks
+    ]
+
+
+class _Bounds:
+    """Tensors here have the axes (batch, heads of keys, heads in a group, tokens)."""
+
     def __init__(self, call: Call) -> None:
         assert call.table is not None
-        self.call = call
-        self.k_norms, self.v_norms = (vector_norm(x, dim=-1, dtype=call.dtype) for x in (call.k, call.v))
-        self.own_bias = call.table[:, -call.first_distance, None]
+        self.call, self.positions = call, call.positions()
         self.highest_up_to = call.table.cummax(1).values
         self.highest_from = call.table.flip(1).cummax(1).values.flip(1)
+        q, k, v = (x.unflatten(1, (call.k.shape[1], -1)) for x in (call.q, call.k, call.v))
+        self.q_norms = vector_norm(q, dim=-1, dtype=call.dtype) * call.factor
+        self.k_norms = vector_norm(k, dim=-1, dtype=call.dtype)
+        self.log_norms = torch.stack((self.k_norms, vector_norm(v, dim=-1, dtype=call.dtype))).log()
+
+        own, is_seen = masks.own_keys(call)
+        self.own_log_norms = self.log_norms.gather(4, own[:, None, None].expand(*self.log_norms.shape[:4], -1))
+        own_scores = _own_products(call, q, k, own).flatten(1, 2) * call.factor
+        own_scores += call.table[:, -call.first_distance, None]
+        self.own_scores = own_scores.masked_fill(~is_seen, -math.inf).view(self.q_norms.shape)
 
     def key_spans(self, block: Block) -> list[slice]:
-        """For each head of keys, the run of the block's keys that can matter."""
-        part = self.call.part(block)
-        batch, heads, queries, keys = part.shape
-        key_heads = heads // part.group
-        k_norms, v_norms = self.k_norms[block.rows, :, block.keys], self.v_norms[block.rows, :, block.keys]
-        own, is_seen = masks.own_keys(part)
-        own = own[:, None].expand(batch, key_heads, queries)
+        queries, keys = ((..., block.rows, _ALL, _ALL, tokens) for tokens in (block.queries, block.keys))
+        longest_q = self.q_norms[queries].amax(-1, keepdim=True)
+        highest = torch.addcmul(self._highest_bias(block), longest_q, self.k_norms[keys])
+        log_weights = highest - self.own_scores[queries].amin(-1, keepdim=True)
+        log_ratios = self.log_norms[keys] - self.own_log_norms[queries].amin(-1, keepdim=True)
+        log_weights += log_ratios.clamp_(min=0).sum(0)
 
-        q = part.q.to(part.dtype).unflatten(1, (key_heads, -1))
-        own_k = part.k.gather(2, own[..., None].expand(-1, -1, -1, q.shape[-1]))
-        own_scores = (q * own_k[:, :, None]).sum(-1).flatten(1, 2) * part.factor + self.own_bias
-        lowest_own = own_scores.masked_fill(~is_seen, -math.inf).amin(-1, keepdim=True)
-
-        longest_q = vector_norm(q, dim=-1).amax(-1, keepdim=True) * part.factor
-        highest = (longest_q * k_norms[:, :, None]).flatten(1, 2) + self._highest_bias(part)
-        log_weights = (highest - lowest_own).view(batch, key_heads, -1, keys).amax(2)
-        for norms in (k_norms, v_norms):
-            log_weights += (norms / norms.gather(2, own).amin(-1, keepdim=True)).clamp(min=1).log()
-
-        shares = log_weights.amax(0).clamp(_NO_UNDERFLOW, 0).exp()
-        from_start, from_end = ((x.cumsum(1) < _negligible(part)).sum(1).tolist() for x in (shares, shares.flip(1)))
+        shares = log_weights.amax((0, 2)).clamp_(_NO_UNDERFLOW, 0).exp_()
+        limit = _negligible(self.call)
+        from_start, from_end = ((x.cumsum(1) < limit).sum(1).tolist() for x in (shares, shares.flip(1)))
         return [slice(block.keys.start + a, block.keys.stop - b) for a, b in zip(from_start, from_end, strict=True)]
 
-    def _highest_bias(self, part: Call) -> Tensor:
-        """For each key, over the block's queries: `(rows, heads, keys)`."""
-        q_positions, k_positions = part.positions()
-        columns = k_positions - self.call.first_distance
-        earliest, latest = q_positions.aminmax(dim=1, keepdim=True)
-        return torch.minimum(_at(self.highest_up_to, columns - earliest), _at(self.highest_from, columns - latest))
+    def _highest_bias(self, block: Block) -> Tensor:
+        """For each key, over the block's queries."""
+        q_positions, k_positions = (x[block.rows] if len(x) > 1 else x for x in self.positions)
+        columns = k_positions[:, block.keys] - self.call.first_distance
+        earliest, latest = q_positions[:, block.queries].aminmax(dim=1, keepdim=True)
+        found = torch.minimum(_at(self.highest_up_to, columns - earliest), _at(self.highest_from, columns - latest))
+        return found.unflatten(1, self.q_norms.shape[1:3])
+
+
+def _own_products(call: Call, q: Tensor, k: Tensor, own: Tensor) -> Tensor:
+    """`q·k` for each query and its own key, a piece at a time so that neither is copied whole."""
+    batch, _, queries, _ = call.shape
+    rows = torch.arange(batch, device=own.device)[:, None]
+    products = q.new_empty(q.shape[:4], dtype=call.dtype)
+    for start in range(0, queries, _PIECE):
+        piece = slice(start, start + _PIECE)
+        if call.is_counted:
+            own_k = k[:, :, :, call.shift : call.shift + queries][:, :, :, piece]
+        else:
+            own_k = k.movedim(3, 1)[rows, own[:, piece]].movedim(1, 3)
+        products[..., piece] = (q[:, :, :, piece].to(call.dtype) * own_k).sum(-1)
+    return products
 
 
 def _at(table: Tensor, columns: Tensor) -> Tensor:
