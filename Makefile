@@ -51,7 +51,7 @@ test-install: .venv/developer
 # These two install nothing: they use the Python, torch and Triton of the machine that has the card.
 test-gpu:
 	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs tests/test_promises.py tests/test_positions.py \
-		tests/encodings tests/functional tests/lab/test_transformer.py tests/_ops/test_kept.py tests/_ops/test_cuda.py \
+		tests/encodings tests/attention tests/lab/test_transformer.py tests/_ops/test_kept.py tests/_ops/test_cuda.py \
 		tests/_ops/test_triton.py
 
 bench-gpu:

@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 
+import posenc
 from tests.migrate.pasted import Model, Stored, table
 from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
@@ -13,7 +14,7 @@ BLOCK = re.compile(r"(?:<!-- needs ([\w ]+) -->\s*)?^```python\n(.*?)^```", re.D
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 #: For each example, what to pick out of its output, and what must be true of that.
 EXPECTED = {
-    "decode_with_offset": (r"(\w+): ten", lambda *names: names == ("sinusoidal", "learned", "rotary", "alibi", "t5")),
+    "decode_with_caches": (r"(\w+): three", lambda *names: names == tuple(posenc.SCHEMES)),
     "long_sequence": (r"largest error (\S+)", lambda error: 0 < float(error) < 5e-7),
     "migrate_from_tutorial": (r" = (.*)", lambda saved, shape: (saved, shape) == ("['0.weight']", "(1, 20000, 64)")),
     "torchrun_fsdp": (r"[\d.]+", lambda first, last, ranks: float(last) < float(first) / 2 and ranks == "2"),

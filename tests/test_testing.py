@@ -141,6 +141,11 @@ class DropsTheMask(Sound):
         return super().attend(q, k, v, causal=causal)
 
 
+class DropsQueryPositions(Sound):
+    def attend(self, *arguments, q_positions=None, **options):
+        return super().attend(*arguments, **options)
+
+
 class LearnsInFloat32(Sound):
     def __init__(self, model):
         super().__init__(model)
@@ -154,6 +159,7 @@ class LearnsInFloat32(Sound):
 FAULTS = [
     (CountsIn16Bits, "dtypes", "past position 256"),
     (DropsTheMask, "masks", "with later keys masked"),
+    (DropsQueryPositions, "query positions", "cache"),
     (Promotes, "dtypes", "is torch.float32 for input in torch.float64"),
     (AnglesIn16Bits, "dtypes", "in torch.float16, and in float64"),
     (AnglesByMatmul, "dtypes", "under autocast"),

@@ -19,3 +19,11 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(merging, "BLOCK_OVERHEAD", 10)
     monkeypatch.setattr(merging, "LONG_BLOCK", 14)
     monkeypatch.setattr(skipping, "FEWEST_KEYS", 0)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Each plan that has been made, as a list of blocks."""
+    found, original = [], planning.blocks
+    monkeypatch.setattr(planning, "blocks", lambda *arguments: found.append(original(*arguments)) or found[-1])
+    return found

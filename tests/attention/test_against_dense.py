@@ -32,7 +32,9 @@ def random_call(rng, name):
     def bias():
         shape = [rng.choice([1, size]) for size in (batch, heads, queries, keys)][rng.randint(0, 3) :]
         hidden = torch.rand(shape) < rng.choice([0, 0.5])
-        return torch.randn(shape, dtype=torch.float64).masked_fill(hidden, -torch.inf).requires_grad_(rng.random() < 0.5)
+        return (
+            torch.randn(shape, dtype=torch.float64).masked_fill(hidden, -torch.inf).requires_grad_(rng.random() < 0.5)
+        )
 
     mask_shape = rng.choice([(rows(), keys), (rows(), 1, queries, keys), (1, heads, 1, keys)])
     options = {

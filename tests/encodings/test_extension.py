@@ -224,6 +224,16 @@ def test_a_users_rule_is_in_a_graph_only_if_it_ignores_the_length():
     close(torch.compile(fixed, fullgraph=True, backend="eager")(x, torch.arange(9)), fixed(x))
 
 
+def test_compose_follows_edits_to_its_parts():
+    pe, q = posenc.Compose(posenc.ALiBi(2), posenc.T5Bias(2)), torch.randn(1, 2, 5, 4)
+    before = pe.attend(q, q, q)
+    pe.parts[1] = posenc.ALiBi(2, slopes=[1.0, 2.0])
+    assert not torch.allclose(pe.attend(q, q, q), before)
+    close(pe.attend(q, q, q), posenc.Compose(*pe.parts).attend(q, q, q))
+    del pe.parts[0]
+    close(pe.attend(q, q, q), pe.parts[0].attend(q, q, q))
+
+
 def test_compose_applies_every_part():
     parts = posenc.Sinusoidal(8), posenc.Rotary(4), posenc.ALiBi(2), posenc.T5Bias(2), posenc.IndexColumn()
     pe, x, q = posenc.Compose(posenc.Compose(*parts[:3]), *parts[3:]), torch.randn(1, 5, 8), torch.randn(1, 2, 5, 4)

@@ -41,7 +41,7 @@ class RelativeBias(Encoding):
 
     @property
     def formula_key(self) -> Hashable:
-        """None, or if `at` never changes, a value that tells it from every other formula. Small biases are then kept."""
+        """If `at` never changes, a value that tells it from every other formula. Small biases are then kept."""
         return None
 
     def bias(

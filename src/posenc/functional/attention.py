@@ -18,7 +18,7 @@ def attend(
     v: Tensor,
     positions: Tensor | None = None,
     *,
-    bias: Bias | None = None,
+    bias: Bias | Formula | None = None,
     weights: Sequence[Tensor] = (),
     causal: bool = False,
     mask: Tensor | None = None,

@@ -20,7 +20,7 @@ Gradients = Mapping[str, Tensor | None]
 
 
 def prepared(call: Call) -> Call:
-    """With the bias as a table where it can be. A bare causal mask or window gets one of zeros, and so is a view too."""
+    """With the bias as a table where it can be. A bare causal mask or window gets one of zeros, to be a view too."""
     if call.is_toeplitz and not call.has_relative_bias:
         _, _, queries, keys = call.shape
         zeros = call.q.new_zeros(1, queries + keys - 1, dtype=call.dtype)
@@ -56,6 +56,7 @@ def backward(
     tensors = call.tensors()
     totals = {name: grad.new_zeros(tensors[name].shape, dtype=working_dtype(tensors[name].dtype)) for name in wanted}
     used = set()
+    each: Iterator[tuple[Block, Gradients]]
     if lse is None or torch.is_grad_enabled():
         each = ((block, _by_autograd(call, block, wanted, grad)) for block in plan)
     else:

@@ -1,4 +1,4 @@
-"""The blocks as an operator that `torch.compile` does not look into, since their loop would tie a graph to one length."""
+"""The blocks as an operator that is opaque to `torch.compile`, since their loop would tie a graph to one length."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,8 @@ from posenc._ops.torch_compat import autograd_inside_operator
 
 # An operator takes only tensors and scalars. `names` and `wanted` are lists of the tensors' names, a line each.
 _ARGUMENTS = (
-    "Tensor[] tensors, str names, str wanted, float? scale, float dropout, bool causal, SymInt? window, bool by_position"
+    "Tensor[] tensors, str names, str wanted, "
+    "float? scale, float dropout, bool causal, SymInt? window, bool by_position"
 )
 
 
@@ -59,7 +60,9 @@ def _forward(tensors: list[Tensor], names: str, wanted: str, *options: Any) -> t
 
 
 @torch.library.custom_op(
-    "posenc::attend_backward", mutates_args=(), schema=f"(Tensor out, Tensor lse, Tensor grad, {_ARGUMENTS}) -> Tensor[]"
+    "posenc::attend_backward",
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor grad, {_ARGUMENTS}) -> Tensor[]",
 )
 def _backward(
     out: Tensor, lse: Tensor, grad: Tensor, tensors: list[Tensor], names: str, wanted: str, *options: Any

@@ -24,9 +24,6 @@ class Formula(NamedTuple):
     key: Hashable = None  # equal among formulas whose values are equal and never change
     handle: Tensor | None = None  # from `handle_of`
 
-    def __call__(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.at(distances, dtype)
-
     def weights(self) -> dict[str, Tensor]:
         """What it reads now. By the backward pass, `torch.func.functional_call` has put other tensors there."""
         if self.module is None:

@@ -101,7 +101,7 @@ def _relative(call: Call) -> Tensor | None:
         columns = masks.distances(q_positions + call.first_distance, k_positions)
         rows, heads = len(columns), len(call.table)
         found = call.table.expand(rows, heads, -1).gather(2, columns.view(rows, 1, -1).expand(rows, heads, -1))
-        return found.unflatten(2, columns.shape[1:])
+        return torch.unflatten(found, 2, columns.shape[1:])
     if call.formula is not None:
         distances = masks.distances(*call.positions())
         return call.formula.evaluate(call.weights or {}, distances, call.dtype).transpose(0, 1)

@@ -85,5 +85,5 @@ def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:
 def _has_flash_kernel(call: Call) -> bool:
     cuda = torch.backends.cuda
     return call.q.is_cuda and cuda.can_use_flash_attention(
-        cuda.SDPAParams(call.q, call.k, call.v, None, call.dropout, False, call.group != 1)  # type: ignore[attr-defined, call-arg]
+        cuda.SDPAParams(call.q, call.k, call.v, None, call.dropout, False, call.group != 1)
     )

@@ -84,7 +84,7 @@ class _Bounds:
         columns = k_positions[:, block.keys] - self.call.first_distance
         earliest, latest = q_positions[:, block.queries].aminmax(dim=1, keepdim=True)
         found = torch.minimum(_at(self.highest_up_to, columns - earliest), _at(self.highest_from, columns - latest))
-        return found.unflatten(1, self.q_norms.shape[1:3])
+        return torch.unflatten(found, 1, self.q_norms.shape[1:3])
 
 
 def _own_products(call: Call, q: Tensor, k: Tensor, own: Tensor) -> Tensor:
