@@ -26,15 +26,16 @@ def steady_allocator() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def race(contenders: Mapping[str, Work], seconds: float = 3.0) -> dict[str, float]:
+def race(contenders: Mapping[str, Work], seconds: float = 3.0, fewest: int = 7) -> dict[str, float]:
     """Median seconds per call. Contenders take turns in shuffled order, so that drift and noise fall on all alike."""
     repeats = {}
     for name, work in contenders.items():
         work()
-        repeats[name] = max(1, int(0.005 / min(_time(work, 1) for _ in range(2))))
+        once = _time(work, 1)
+        repeats[name] = 1 if once > 1 else max(1, int(0.005 / min(once, _time(work, 1))))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order, shuffler, end = list(contenders), random.Random(0), time.perf_counter() + seconds
-    while time.perf_counter() < end or len(samples[order[0]]) < 7:
+    while time.perf_counter() < end or len(samples[order[0]]) < fewest:
         shuffler.shuffle(order)
         for name in order:
             if repeats[name] > 1:
