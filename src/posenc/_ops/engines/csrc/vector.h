@@ -105,7 +105,7 @@ INLINE vec widen(enum dtype dtype, const char *from) {
 INLINE void narrow(enum dtype dtype, char *to_a, vec a, char *to_b, vec b) {
     if (dtype == FLOAT32) return write_reals(to_a, a), write_reals(to_b, b);
     __m256i low, high;
-    const int subnormal = 0x20; /* a class of VFPCLASSPS */
+    enum { subnormal = 0x20 }; /* a class of VFPCLASSPS; Clang needs a constant expression */
     if (dtype == FLOAT16) {
         low = _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), high = _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT);
     } else if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, subnormal),
