@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
 FSDP_RUNS_ON_CPU = torch.__version__ >= "2.7"
+needs_compile_told_from_export = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot tell")
 
 
 def python(*arguments, cwd=ROOT, **environment):

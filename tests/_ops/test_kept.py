@@ -17,6 +17,7 @@ from posenc import scaling
 from posenc._ops import kept
 from tests import oracle
 from tests.oracle import close
+from tests.processes import needs_compile_told_from_export
 
 MODULES = {
     "sinusoid": lambda: posenc.Sinusoidal(32),
@@ -244,6 +245,7 @@ def test_selective_checkpointing_that_saves_everything(name):
     close(torch.autograd.grad(out.sum(), x)[0], torch.autograd.grad(run(pe, x).sin().sum(), x)[0], 5e-6)
 
 
+@needs_compile_told_from_export
 def test_a_compiled_graph_reads_tables_where_the_length_has_a_bound():
     modules = [posenc.Sinusoidal(8), posenc.Sinusoidal(8, base=50), posenc.Rotary(8, scaling=scaling.YaRN(4, 8))]
     graphs = []

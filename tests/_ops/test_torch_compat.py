@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from posenc._ops import torch_compat
 from posenc._ops.torch_compat import all_true, tracer, transformed
+from tests.processes import needs_compile_told_from_export
 
 X = torch.ones(2, 3)
 
@@ -125,6 +126,7 @@ def test_autograd_works_inside_an_operator():
     assert slope(X).tolist() == [[2, 2, 2], [0, 0, 0]]
 
 
+@needs_compile_told_from_export
 def test_plain_compilation_is_told_from_the_rest():
     def look(x):
         return x + torch_compat.compiling_plainly()

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import posenc
 from tests.attention.dense import Learned, build, check
 from tests.oracle import close
+from tests.processes import needs_compile_told_from_export
 
 OPTIONS = {
     "causal": lambda at: {"causal": True},
@@ -36,6 +37,7 @@ def options_for(option, length):
     return options
 
 
+@needs_compile_told_from_export
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.graphs)])
 @pytest.mark.parametrize(("name", "option"), CASES)
 def test_two_graphs_serve_all_lengths(name, option, compiler):
@@ -68,6 +70,7 @@ def test_dropout_is_the_same_in_backward_and_new_at_each_call():
     close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), 1e-10)  # it is linear in v
 
 
+@needs_compile_told_from_export
 def test_a_module_deleted_before_the_backward_pass():
     compiled = torch.compile(lambda pe, *qkv: pe.attend(*qkv, at), fullgraph=True, backend="aot_eager")
     kept, qkv, at = Learned(), inputs(20), torch.arange(20) ** 3

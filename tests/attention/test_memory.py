@@ -9,6 +9,7 @@ from torch.profiler import profile
 import posenc
 from posenc._ops.attention import planning
 from tests.attention.dense import Learned, build
+from tests.processes import needs_compile_told_from_export
 
 LENGTH = 1536  # so that SDPA's own buffer, of 1 MiB, is under the bound
 INDEX = torch.arange(LENGTH)
@@ -68,6 +69,7 @@ def test_nor_without_a_bias_or_with_narrow_values(option, v_width):
     check_linear(posenc.Encoding().attend, v_width, **OPTIONS[option])
 
 
+@needs_compile_told_from_export
 @pytest.mark.parametrize(
     ("name", "option"), [("none", "mask"), ("alibi", "causal"), ("t5", "ring"), ("learned", "far positions")]
 )

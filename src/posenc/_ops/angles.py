@@ -87,7 +87,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:
     """The angles less their whole turns, (rows or 1, length, pairs), differentiable in fractional positions."""
-    turns, positions, offset = angles[:3]
+    turns, positions, offset = angles.turns, angles.positions, angles.offset
     if positions is not None and positions.is_floating_point():
         return _fractional_radians(turns, positions, offset, dtype)
     return phases(angles, length, turns[:, 0]).to(dtype) * RADIANS_PER_PHASE

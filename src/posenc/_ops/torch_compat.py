@@ -18,8 +18,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
-exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell the two apart
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+def exporting() -> bool:
+    """In some releases `torch.compiler.is_exporting` is true in `torch.compile` too. 2.6 cannot tell them apart."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", is_compiling()))
 
 
 def tracer(*tensors: Tensor) -> str | None:

@@ -37,7 +37,7 @@ def rotate(xs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: in
 
 def _is_only_watched(x: Tensor, source: Source) -> bool:
     """By a dispatch mode on real tensors, which may as well see what runs without it."""
-    given = [tensor for tensor in source[:2] if isinstance(tensor, Tensor)]
+    given = [tensor for tensor in (source[0], source[1]) if isinstance(tensor, Tensor)]
     return not tracing(x, *given) and not any(tensor.requires_grad for tensor in given)
 
 

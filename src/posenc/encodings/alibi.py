@@ -41,7 +41,7 @@ class ALiBi(RelativeBias):
 
     @property
     def formula_key(self) -> Hashable:
-        if type(self).at is not ALiBi.at or "at" in vars(self):
+        if type(self).at is not ALiBi.at or "at" in self.__dict__:
             return None
         return "alibi", self.num_heads, *(self.get_options()["slopes"] or ())
 

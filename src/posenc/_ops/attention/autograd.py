@@ -17,7 +17,7 @@ def attend(call: Call) -> Tensor:
             hides_weights = call.formula.hides_weights(call.positions()[1], call.dtype)
         if hides_weights:
             return sdpa.attend(call)  # only autograd can find them, and it keeps the whole bias
-        call = call._replace(weights=call.formula.weights())
+        call = call.replace(weights=call.formula.weights())
     tensors = call.tensors()
     if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors.values()):
         return blocks.forward(call, planning.blocks(call, ()), ())[0]

@@ -24,7 +24,7 @@ def prepared(call: Call) -> Call:
     if call.is_toeplitz and not call.has_relative_bias:
         _, _, queries, keys = call.shape
         zeros = call.q.new_zeros(1, queries + keys - 1, dtype=call.dtype)
-        return call._replace(table=zeros, first_distance=1 - queries - call.shift)
+        return call.replace(table=zeros, first_distance=1 - queries - call.shift)
     return scores.tabulated(call)
 
 

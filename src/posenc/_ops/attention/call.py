@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,8 @@ class Block(NamedTuple):
         return rows.stop - rows.start, heads.stop - heads.start, queries.stop - queries.start, keys.stop - keys.start
 
 
-class Call(NamedTuple):
+@dataclass
+class Call:
     """Any axis of a mask, a bias, positions or documents may have length 1, and is then shared.
 
     Without positions a call is *counted*: key `j` stands at `j`, and query `i` at `i + shift`.
@@ -93,6 +95,10 @@ class Call(NamedTuple):
         """Whether values can be looked at, with no wait for a device and no tracer to mislead."""
         return self.q.is_cpu and not tracing(self.q, self.k, self.v)
 
+    def replace(self, **changes: Any) -> "Call":
+        """`dataclasses.replace` and a named tuple's properties are both beyond the compiler of torch 2.6."""
+        return Call(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
+
     def positions(self) -> tuple[Tensor, Tensor]:
         """Those of the queries and of the keys."""
         if self.q_positions is None or self.k_positions is None:
@@ -134,7 +140,7 @@ class Call(NamedTuple):
     def part(self, block: Block) -> "Call":
         parts: dict[str, Any] = {name: getattr(self, name)[place] for name, place in self.places(block).items()}
         shift = self.shift + block.queries.start - block.keys.start
-        return self._replace(shift=shift, first_distance=self.first_distance + self._first_column(block), **parts)
+        return self.replace(shift=shift, first_distance=self.first_distance + self._first_column(block), **parts)
 
     def tensors(self) -> dict[str, Tensor]:
         found = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
@@ -143,10 +149,13 @@ class Call(NamedTuple):
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Call":
         """With these in place of all its own."""
-        fields: dict[str, Any] = {name: tensors.get(name) for name in _TENSORS}
+        named = {name: tensors.get(name) for name in _TENSORS}
         weights = {name.removeprefix(WEIGHT): x for name, x in tensors.items() if name.startswith(WEIGHT)}
-        return self._replace(weights=weights, **fields)
+        return self.replace(weights=weights, **named)
 
     def _first_column(self, block: Block) -> int:
         """A counted call's table starts at the distance from its last query to its first key."""
         return self.q.shape[2] - block.queries.stop + block.keys.start if self.is_counted else 0
+
+
+_FIELDS = tuple(field.name for field in fields(Call))

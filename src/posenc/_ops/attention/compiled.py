@@ -40,7 +40,7 @@ def attend(call: Call) -> Tensor:
     if call.is_counted:
         call = scores.tabulated(call)
     if call.formula is not None:
-        call = call._replace(weights=call.formula.weights())
+        call = call.replace(weights=call.formula.weights())
     tensors = call.tensors()
     if call.formula is not None and call.formula.handle is not None:
         tensors["handle"] = call.formula.handle
@@ -99,9 +99,9 @@ def _rebuilt(
     named = dict(zip(names.splitlines(), tensors, strict=True))
     q, k, v = (named[name] for name in fused.INPUTS)
     call = Call(q, k, v, k.shape[2] - q.shape[2], scale, dropout, causal, window, by_position).with_tensors(named)
-    call = call._replace(first_distance=1 - k.shape[2])
+    call = call.replace(first_distance=1 - k.shape[2])
     if "handle" in named:
-        call = call._replace(formula=formula.from_handle(named["handle"]))
+        call = call.replace(formula=formula.from_handle(named["handle"]))
     states = randomness.seeded(int(named["seed"]), q.device) if "seed" in named else {}
     without_autocast = torch.autocast(q.device.type, enabled=False)
     with autograd_inside_operator(), without_autocast, randomness.drawing_from(states, q.device):

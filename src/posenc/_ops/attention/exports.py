@@ -64,4 +64,4 @@ def score_mod(at: Bias, q_positions: Tensor, k_positions: Tensor, dtype: torch.d
 
 
 def _of_token(positions: Tensor, batch: Tensor, token: Tensor) -> Tensor:
-    return positions[batch if len(positions) > 1 else 0, token]
+    return positions[batch, token] if len(positions) > 1 else positions[0][token]

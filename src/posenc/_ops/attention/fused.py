@@ -44,7 +44,7 @@ def backward_with_bias(
     """Also those of the leaves that the bias is made from. The kernel has none for a bias, so this is by matmuls."""
     with torch.enable_grad():
         terms = scores.terms(call)
-    bias = _floats(terms.bias, call)
+        bias = _floats(terms.bias, call)
     assert bias is not None
     batch, heads, queries, keys = call.shape
 
@@ -72,6 +72,8 @@ def backward_with_bias(
 
 
 def _floats(bias: Tensor | None, call: Call) -> Tensor | None:
-    if bias is None or bias.is_floating_point():
-        return bias
-    return torch.where(bias, bias.new_zeros((), dtype=call.dtype), -math.inf)
+    if bias is None:
+        return None
+    if not bias.is_floating_point():
+        bias = torch.where(bias, bias.new_zeros((), dtype=call.dtype), -math.inf)
+    return bias.contiguous() if bias.stride(3) > 1 else bias  # torch 2.6 takes this stride for 1

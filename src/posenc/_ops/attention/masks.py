@@ -43,7 +43,7 @@ def counted(call: Call) -> Call:
     shift = int(q_positions[0, 0] - origin[0])
     if not 0 <= shift <= keys - queries:
         return call
-    plain = call._replace(shift=shift, by_position=False, q_positions=None, k_positions=None)
+    plain = call.replace(shift=shift, by_position=False, q_positions=None, k_positions=None)
     q_indices, k_indices = plain.indices()
     return plain if (k_positions - origin == k_indices).all() and (q_positions - origin == q_indices).all() else call
 
@@ -51,14 +51,14 @@ def counted(call: Call) -> Call:
 def trimmed(call: Call) -> Call:
     """Drop the first and last keys where position alone hides them, and then a window that hides nothing."""
     whole = call.whole()
-    keys = key_span(call._replace(mask=None, q_documents=None, k_documents=None), whole)
+    keys = key_span(call.replace(mask=None, q_documents=None, k_documents=None), whole)
     if keys != whole.keys:
         call = call.part(whole._replace(keys=keys))
     if call.is_counted and call.window is not None:
         _, _, queries, count = call.shape
         behind, ahead = call.shift + queries - 1, 0 if call.causal else count - 1 - call.shift
         if max(behind, ahead) < call.window:
-            return call._replace(window=None)
+            return call.replace(window=None)
     return call
 
 

@@ -35,6 +35,6 @@ def bias(call: Call) -> Tensor | None:
 
 def _made(call: Call, queries: int, keys: int) -> Tensor:
     q, k = (call.q.new_empty(1, call.q.shape[1], length, 0) for length in (queries, keys))
-    terms = scores.terms(scores.tabulated(call._replace(q=q, k=k, shift=keys - queries)))
+    terms = scores.terms(scores.tabulated(call.replace(q=q, k=k, shift=keys - queries)))
     assert terms.bias is not None
     return terms.in_order(terms.bias).contiguous()

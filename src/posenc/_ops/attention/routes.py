@@ -14,7 +14,7 @@ def attend(call: Call) -> Tensor:
         # Left on, autocast would round the bias and copy its view.
         dtype = torch.get_autocast_dtype(q.device.type)
         with torch.autocast(q.device.type, enabled=False):
-            return attend(call._replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype)))
+            return attend(call.replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype)))
     if q.dtype != k.dtype or q.dtype != v.dtype:
         raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
     batch, _, queries, keys = call.shape

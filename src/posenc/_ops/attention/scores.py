@@ -72,7 +72,7 @@ def tabulated(call: Call) -> Call:
             return call
     distances = torch.arange(lowest, highest + 1, device=call.q.device)
     table = call.formula.evaluate(call.weights or {}, distances, call.dtype).contiguous()
-    return call._replace(formula=None, weights=None, table=table, first_distance=lowest)
+    return call.replace(formula=None, weights=None, table=table, first_distance=lowest)
 
 
 def distance_range(q_positions: Tensor, k_positions: Tensor) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from posenc._ops.torch_compat import exporting, jit_tracing, transformed
 
 def attend(call: Call) -> Tensor:
     terms = scores.terms(call)
-    return terms.result(with_bias(call._replace(q=terms.in_order(call.q)), terms.bias))
+    return terms.result(with_bias(call.replace(q=terms.in_order(call.q)), terms.bias))
 
 
 def as_given(call: Call) -> Tensor | None:
@@ -57,7 +57,7 @@ def with_positive_scale(call: Call) -> Call:
     """The causal kernels multiply their −∞ by the scale."""
     if call.scale is None or call.scale > 0:
         return call
-    return call._replace(q=call.q * 0, scale=1.0) if call.scale == 0 else call._replace(q=-call.q, scale=-call.scale)
+    return call.replace(q=call.q * 0, scale=1.0) if call.scale == 0 else call.replace(q=-call.q, scale=-call.scale)
 
 
 def with_one_width(call: Call) -> Call:
@@ -65,7 +65,7 @@ def with_one_width(call: Call) -> Call:
     width = max(call.q.shape[3], call.v.shape[3])
     q, k, v = (x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in (call.q, call.k, call.v))
     q, k, v = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    return call._replace(q=q, k=k, v=v, scale=call.scale if width == call.q.shape[3] else call.factor)
+    return call.replace(q=q, k=k, v=v, scale=call.scale if width == call.q.shape[3] else call.factor)
 
 
 def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:
@@ -73,13 +73,13 @@ def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:
     batch, heads, queries, keys = call.shape
     group = call.group
     if is_causal:
-        members = [with_bias(call._replace(q=call.q[:, member::group]), None, True) for member in range(group)]
+        members = [with_bias(call.replace(q=call.q[:, member::group]), None, True) for member in range(group)]
         return torch.stack(members, 2).flatten(1, 2)
     if bias is not None and (bias.shape[1] != 1 or bias.shape[2] != 1):
         rows = len(bias)
         bias = bias.expand(rows, max(group, bias.shape[1]), queries, keys).reshape(rows, -1, group * queries, keys)
     q = call.q.reshape(batch, heads // group, group * queries, -1)
-    return with_bias(call._replace(q=q), bias).reshape(batch, heads, queries, -1)
+    return with_bias(call.replace(q=q), bias).reshape(batch, heads, queries, -1)
 
 
 def _has_flash_kernel(call: Call) -> bool:
