@@ -95,7 +95,9 @@ class _Search:
         if fit and (fit.kind != "unexplained" or fit.details):
             return [self.finding(path, module, fit)]
         if isinstance(module, nn.Embedding) and self.is_given_a_count(path):
-            return [self.finding(path, module, Fit("learned", max_length=module.num_embeddings))]
+            fit = Fit("learned", max_length=module.num_embeddings)
+            fit.keep_sample(module.weight)
+            return [self.finding(path, module, fit)]
         tables = list(self.tables(path, module))
         if fit and not inner:
             return [self.finding(path, module, _merged(fit, [table for _, table in tables]))]
@@ -106,7 +108,7 @@ class _Search:
         return [self.table_finding(at, module, table) for at, table in tables] + inner
 
     def own(self, path: str, module: Encoding | Replacement) -> Finding:
-        fit = Fit("posenc")
+        fit = Fit("posenc", sample=module.sinusoid if isinstance(module, Replacement) else module)
         if isinstance(module, Replacement):
             fit.form = module._form
         elif (
@@ -127,6 +129,7 @@ class _Search:
             if found is None and not (isinstance(tensor, nn.Parameter) and any(spans)):
                 continue
             fit = Fit("sinusoid" if found else "learned", max_length=tensor.numel() // tensor.shape[-1])
+            fit.keep_sample(tensor.reshape(-1, tensor.shape[-1]))
             if found:
                 fit.sinusoid = found.sinusoid(tensor.squeeze().shape[-1])
                 fit.details |= {"wrong_frequencies": found.formula} if found.formula else {}
@@ -169,6 +172,7 @@ class _Search:
             ),
             notes=tuple(filter(None, notes)),
             details=details,
+            sample=fit.sample,
         )
 
     def table_finding(self, path: str, owner: nn.Module, fit: Fit) -> Finding:
@@ -184,6 +188,7 @@ class _Search:
             checkpoint_bytes=self.saved[path].nbytes if path in self.saved else 0,
             notes=(_NOT_ALONE,) if fit.sinusoid else (),
             details=fit.details,
+            sample=fit.sample,
         )
 
     def convention(self, path: str, fit: Fit) -> Convention | None:
@@ -240,6 +245,7 @@ def _merged(fit: Fit, tables: list[Fit]) -> Fit:
     for table in tables:
         fit.sinusoid, fit.max_length = fit.sinusoid or table.sinusoid, fit.max_length or table.max_length
         fit.details |= table.details
+        fit.sample = table.sample if fit.sample is None else fit.sample
     return fit
 
 

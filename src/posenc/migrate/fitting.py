@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from posenc import Sinusoidal
+from posenc import Encoding, Sinusoidal
 from posenc._stored_tables import first_mismatch
 from posenc.migrate import matching
 from posenc.migrate.form import Form
@@ -19,6 +19,7 @@ from posenc.migrate.replacement import Replacement
 from posenc.migrate.report import Kind, Problem
 from posenc.migrate.sandbox import all_tensors, tensors_in
 
+SAMPLE_ROWS = 512
 _FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
 
 
@@ -35,6 +36,10 @@ class Fit:
     error: float | None = None
     max_length: int | None = None
     reason: str = ""
+    sample: Tensor | Encoding | None = None
+
+    def keep_sample(self, table: Tensor) -> None:
+        self.sample = table[:SAMPLE_ROWS].detach().to("cpu", copy=True)
 
 
 def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
@@ -84,6 +89,7 @@ def _constant(probe: Probe, layout: Layout) -> Fit | None:
     if any(len(call.args) + len(call.kwargs) > 1 for call in probe.calls):
         raise Unexplained("it gives all tokens one vector, which its other arguments choose")
     fit = Fit("sinusoid" if held else "unexplained", details={"constant": ""})
+    fit.keep_sample(vector.expand(SAMPLE_ROWS, -1))
     if held:
         fit.sinusoid = held.sinusoid(len(vector))
         fit.details |= {"wrong_frequencies": held.formula} if held.formula else {}
@@ -100,6 +106,7 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     if sample is None:
         raise Unexplained("the size of its result does not follow its input")
     table, fit.max_length = layout.longest()
+    fit.keep_sample(table)
     trainable = [name for name, weight in weights.items() if weight.requires_grad]
     if any(weights[name].numel() >= table.numel() for name in trainable):
         return None if fit.form.main == "positions" else _learned(probe, layout, fit)
@@ -107,6 +114,7 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
         raise Unexplained("it has fewer than 4 positions or channels, which is too few to tell")
 
     fit.form, table, merged = _in_order(fit.form, table)
+    fit.keep_sample(table)
     found = identify(table[:8] if merged else table)
     if found.convention == "learned" and not (merged and found.residual < NEAR):
         if any(weight.numel() >= table.numel() for weight in weights.values()):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 Kind = Literal["sinusoid", "learned", "posenc", "unexplained"]
 Problem = Literal["wrong_axis", "constant", "wrong_frequencies", "merged_positions", "order_blind"]
@@ -82,6 +82,7 @@ class Finding:
         checkpoint_bytes: what it adds to a state dict.
         notes: what it does, why it is unexplained, and what a replacement would lack.
         details: more about some of its problems, such as the formula that its frequencies do follow.
+        sample: for `posenc.plot.show`, the first rows of its table, or the module itself if it is posenc's.
     """
 
     path: str
@@ -96,6 +97,7 @@ class Finding:
     checkpoint_bytes: int = 0
     notes: tuple[str, ...] = ()
     details: dict[Problem, str] = field(default_factory=dict, hash=False)
+    sample: Tensor | nn.Module | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)

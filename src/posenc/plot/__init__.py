@@ -4,12 +4,38 @@ A plot of two panels takes two axes, or one for its first panel alone.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import posenc
-from posenc.plot import grids, growth, relative, tables
-from posenc.plot.figures import Axes, Figure, draw, save
+from posenc.plot import grids, growth, relative, subjects, tables
+from posenc.plot.figures import Axes, Figure, display, draw, save
 
-__all__ = ["biases", "bounds", "heatmap", "patch_similarity", "save", "scores", "similarity", "wavelengths", "waves"]
+__all__ = [
+    "biases",
+    "bounds",
+    "heatmap",
+    "patch_similarity",
+    "save",
+    "scores",
+    "show",
+    "similarity",
+    "wavelengths",
+    "waves",
+]
+
+
+def show(thing: Any, *, ax: Axes = None) -> "Figure":
+    """Draw any encoding, a `(length, dim)` table, or an audit or one of its findings, with the plots that suit it.
+
+    Without `ax` it opens a window where there is a screen. In a notebook, make it the last line of a cell.
+
+    Examples:
+        >>> from matplotlib.figure import Figure
+        >>> show(posenc.ALiBi(4), ax=Figure().subplots()).axes[0].get_title()
+        'ALiBi'
+    """
+    charts = subjects.charts(thing)
+    return display(charts) if ax is None else draw(charts, ax)
 
 
 def heatmap(source: tables.Source, length: int | None = None, *, ax: Axes = None) -> "Figure":

@@ -1,4 +1,4 @@
-"""Charts as matplotlib figures. They are made without pyplot, so they need no display and leak nothing."""
+"""Charts as matplotlib figures. Except in `display` they are made without pyplot, so they leak nothing."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +18,11 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 def draw(charts: Sequence[Chart], ax: Axes = None) -> "Figure":
-    """Side by side on a new figure, or on the caller's axes, which may be fewer than the charts."""
+    """On a new figure, or on the caller's axes, which may be fewer than the charts."""
     _extras.require("matplotlib")
     from matplotlib.figure import Figure
 
-    if ax is None:
-        figure = Figure(figsize=(max(7.5, 5.5 * len(charts)), 4.2), layout="constrained")
-        ax = figure.subplots(1, len(charts))
+    ax = _panels(Figure(), len(charts)) if ax is None else ax
     panels = [ax] if hasattr(ax, "figure") else list(ax)
     if not 1 <= len(panels) <= len(charts):
         raise ValueError(f"ax must be at most {len(charts)} matplotlib axes for this plot, but got {len(panels)}")
@@ -33,6 +31,26 @@ def draw(charts: Sequence[Chart], ax: Axes = None) -> "Figure":
         axes.set_title(chart.title, parse_math=False)
         _draw_heatmap(chart, axes) if isinstance(chart, Heatmap) else _draw_lines(chart, axes)
     return panels[0].get_figure(root=True)  # type: ignore[no-any-return]
+
+
+def display(charts: Sequence[Chart]) -> "Figure":
+    """Through pyplot, which opens a window where there is a screen, and makes a notebook show the result."""
+    _extras.require("matplotlib")
+    from matplotlib import pyplot
+
+    figure = draw(charts, _panels(pyplot.figure(), len(charts)))
+    if figure.canvas.required_interactive_framework:
+        pyplot.show()
+    else:
+        pyplot.close(figure)
+    return figure
+
+
+def _panels(figure: "Figure", count: int) -> list[Any]:
+    """Two to a row."""
+    rows, columns = (count + 1) // 2, min(count, 2)
+    figure.set(size_inches=(max(7.5, 5.5 * columns), 4.2 * rows), layout_engine="constrained")
+    return [figure.add_subplot(rows, columns, number) for number in range(1, count + 1)]
 
 
 def _draw_lines(chart: LineChart, axes: Any) -> None:
