@@ -41,6 +41,32 @@ def test_explain(cli):
     assert [word["embedding"] for word in words] == [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.1, 0.2, 0.3]]
 
 
+def explained(cli, scheme, dim=2):
+    return json.loads(cli("explain", "the cat sat", "--dim", dim, "--scheme", scheme, "--json")[1])["words"]
+
+
+def test_explain_works_other_schemes_as_one_would_by_hand(cli):
+    assert explained(cli, "learned")[1]["sum"] == pytest.approx([0.33, 0.44])
+    cat = explained(cli, "Rotary")[1]  # (0.3, 0.4), turned by one radian
+    assert cat["rotated"] == pytest.approx([-0.174498, 0.468562], abs=1e-6)
+    assert cat["scores"][1] == pytest.approx(cat["plain"][1]) == pytest.approx(0.25 / 2**0.5)
+    sat = explained(cli, "alibi")[2]
+    assert sat["scores"] == pytest.approx([0.17 / 2**0.5 - 1, 0.39 / 2**0.5 - 0.5, 0.61 / 2**0.5])
+    assert sum(sat["weights"]) == pytest.approx(1)
+    cat = explained(cli, "t5")[1]
+    assert (cat["distances"], cat["buckets"], cat["bias"]) == ([-1, 0, 1], [1, 0, 17], [0.01, 0, 0.17])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "row"), [("learned", "+ PE"), ("rotary", "rotated"), ("alibi", "+ bias"), ("t5", "bucket")]
+)
+def test_explain_prints_each_scheme(cli, scheme, row):
+    rows = [
+        line for line in cli("explain", "a b c", "--scheme", scheme)[1].splitlines() if line.strip().startswith(row)
+    ]
+    assert len(rows) == 3
+
+
 def test_explain_abridges(cli):
     out = cli("explain", " ".join(f"w{n}" for n in range(500)), "--dim", 512)[1]
     assert len(out) < 5000
@@ -115,6 +141,22 @@ def test_order(cli):
         assert found["training"][scheme]["held_out"] == (0.5 if blind else 1.0)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "reasons"),
+    [
+        ([], {"none": "blind", "alibi": "symmetric"}),
+        (["--reorder", "rotate"], {"none": "blind"}),
+        (["a b c d e", "--reorder", "shuffle"], {"none": "blind"}),
+        (["--causal"], {}),
+        (["a b", "a b"], dict.fromkeys(posenc.SCHEMES, "same_sentence")),
+        (["a b c", "a b d", "--causal"], dict.fromkeys(posenc.SCHEMES, "same_beginning")),
+    ],
+)
+def test_order_knows_why_a_row_is_zero(cli, arguments, reasons):
+    assert json.loads(cli("order", *arguments, "--json")[1])["shifts"]["reasons"] == reasons
+    assert cli("order", *arguments)[1].count("Zero for") == len(set(reasons.values()))
+
+
 def test_order_with_awkward_sentences(cli):
     assert "no word in common" in cli("order", "a b", "c d")[1]
     assert "differ in their words" in cli("order", "a b", "a c")[1]
@@ -153,6 +195,10 @@ def test_plot(kind, name, start, options, cli, tmp_path):
         (["table", 5, 4, "-o", "no/t.npy"], "no folder"),
         (["table", 5, 4, "-o", "t.npy", "--dtype", "bfloat16"], "no bfloat16"),
         (["table", 10**12, 4, "-o", "t.npy"], "limit of 2^36"),
+        (["explain", "--scheme", "rope"], "rotary"),
+        (["explain", "--scheme", "rotary", "--dim", 3], "--dim 4"),
+        (["order", "--reorder", "sort"], "shuffle"),
+        (["order", "a b", "b a", "--reorder", "rotate"], "leave out either"),
         (["order", "", "a"], "first sentence has 0 words"),
         (["order", "--schemes", "rope"], "none, index, sinusoidal, learned, rotary, alibi, t5"),
         (["plot", "pie", "-o", "p.png"], "choose from heatmap"),

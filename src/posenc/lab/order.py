@@ -1,8 +1,10 @@
 """Whether word order reaches a model: "lion kills tiger" against "tiger kills lion"."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,10 @@ DIM = 32
 MAX_WORDS = 4096
 CATS = DOGS = 8
 VERBS = 4
+STILL = 1e-5  # a smaller distance is float32's rounding
+
+Reordering = Literal["reverse", "rotate", "shuffle"]
+Reason = Literal["same_sentence", "same_beginning", "blind", "symmetric", "unchanged"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,13 @@ class Shifts:
     """For each scheme, the Euclidean distance between the two context vectors of each shared word.
 
     `same_words` says whether the sentences differ in order alone. If not, vectors move even without positions.
+    `reasons` has a code for each scheme under which no vector moved.
     """
 
     words: list[str]
     same_words: bool
     distances: dict[str, list[float]]
+    reasons: dict[str, Reason] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,29 @@ class Accuracy:
     solved_at: int | None
 
 
-def word_shifts(first: str, second: str, schemes: Sequence[str] = posenc.SCHEMES, *, seed: int = 0) -> Shifts:
+def reordered(sentence: str, how: Reordering = "reverse", *, seed: int = 0) -> str:
+    """`"rotate"` moves the first word to the end. `"shuffle"` avoids the sentence and its reversal where it can.
+
+    Examples:
+        >>> reordered("lion kills tiger", "rotate")
+        'kills tiger lion'
+    """
+    words = sentence.split()
+    if checks.choice("reordering", how, Reordering) == "reverse":
+        return " ".join(reversed(words))
+    if how == "rotate":
+        return " ".join(words[1:] + words[:1])
+    generator = random.Random(checks.integer("seed", seed, 0))
+    shuffles = (generator.sample(words, len(words)) for _ in range(100))
+    return " ".join(next((other for other in shuffles if other not in (words, words[::-1])), words[::-1]))
+
+
+def word_shifts(
+    first: str, second: str, schemes: Sequence[str] = posenc.SCHEMES, *, seed: int = 0, causal: bool = False
+) -> Shifts:
     """Run two sentences through one untrained encoder for each scheme. A repeated word is matched up in order.
+
+    With `causal`, each word sees only itself and those before it.
 
     Examples:
         >>> shifts = word_shifts("lion kills tiger", "tiger kills lion", ["none", "sinusoidal"])
@@ -50,16 +79,13 @@ def word_shifts(first: str, second: str, schemes: Sequence[str] = posenc.SCHEMES
     for name, words in zip(("first", "second"), sentences, strict=True):
         if not 0 < len(words) <= MAX_WORDS:
             raise ValueError(f"the {name} sentence has {len(words):,} words; give from 1 to {MAX_WORDS:,}")
-    ids = {word: n for n, word in enumerate(dict.fromkeys(sentences[0] + sentences[1]))}
     here, there = map(_places, sentences)
-    shared, distances = [key for key in here if key in there], {}
-    for scheme in schemes:
-        model = _encoder(scheme, len(ids), max(map(len, sentences)), seed)
-        with torch.no_grad():
-            before, after = (model(torch.tensor([[ids[word] for word in words]]))[0] for words in sentences)
-        distances[scheme] = [float((before[here[key]] - after[there[key]]).norm()) for key in shared]
+    shared = [key for key in here if key in there]
+    distances = {scheme: _moves(scheme, sentences, seed, causal) for scheme in schemes}
+    still = [scheme for scheme, moves in distances.items() if moves and max(moves) < STILL]
+    reasons = {scheme: _reason(scheme, sentences, seed, causal) for scheme in still}
     labels = [word if nth == 1 else f"{word} ({nth})" for word, nth in shared]
-    return Shifts(labels, len(shared) == len(here) == len(there), distances)
+    return Shifts(labels, len(shared) == len(here) == len(there), distances, reasons)
 
 
 def who_did_it(
@@ -68,6 +94,7 @@ def who_did_it(
     steps: int = 100,
     seed: int = 0,
     report: ProgressCallback = silent,
+    causal: bool = False,
 ) -> dict[str, Accuracy]:
     """Train a mean-pooled encoder for each scheme to say whether the cat or the dog did it, in "lion chases wolf".
 
@@ -78,7 +105,7 @@ def who_did_it(
         0.5
     """
     steps, results = checks.integer("steps", steps, 1), {}
-    models = {scheme: _encoder(scheme, CATS + VERBS + DOGS, 3, seed) for scheme in schemes}
+    models = {scheme: _encoder(scheme, CATS + VERBS + DOGS, 3, seed, causal) for scheme in schemes}
     triples = posenc.positions.grid(CATS, VERBS, DOGS) + torch.tensor([0, CATS, CATS + VERBS])
     triples = triples[torch.randperm(len(triples), generator=torch.Generator().manual_seed(seed))]
     held_out, training = map(_with_reversals, triples.tensor_split([len(triples) // 4]))
@@ -96,10 +123,38 @@ def who_did_it(
     return results
 
 
-def _encoder(scheme: str, vocab_size: int, max_length: int, seed: int) -> Transformer:
+def _encoder(scheme: str, vocab_size: int, max_length: int, seed: int, causal: bool) -> Transformer:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(checks.integer("seed", seed, 0))
-        return Transformer(vocab_size, dim=DIM, num_heads=4, num_layers=1, encoding=scheme, max_length=max_length)
+        return Transformer(
+            vocab_size, dim=DIM, num_heads=4, num_layers=1, encoding=scheme, max_length=max_length, causal=causal
+        )
+
+
+@torch.no_grad()
+def _moves(scheme: str, sentences: Sequence[list[str]], seed: int, causal: bool) -> list[float]:
+    """For each word of the first sentence that the second has too."""
+    ids = {word: n for n, word in enumerate(dict.fromkeys(sentences[0] + sentences[1]))}
+    model = _encoder(scheme, len(ids), max(map(len, sentences)), seed, causal)
+    before, after = (model.encode(torch.tensor([[ids[word] for word in words]]))[0] for words in sentences)
+    here, there = map(_places, sentences)
+    return [float((before[here[key]] - after[there[key]]).norm()) for key in here if key in there]
+
+
+def _reason(scheme: str, sentences: Sequence[list[str]], seed: int, causal: bool) -> Reason:
+    """Found by trying other sentences, so that it holds for anyone's scheme."""
+
+    def sees(other: str) -> bool:
+        return max(_moves(scheme, (list("abcd"), list(other)), seed, causal)) >= STILL
+
+    first, second = sentences
+    if first == second:
+        return "same_sentence"
+    if causal and first[0] == second[0]:
+        return "same_beginning"
+    if not sees("bdac"):
+        return "blind"
+    return "symmetric" if first == second[::-1] and not sees("dcba") else "unchanged"
 
 
 def _places(words: list[str]) -> dict[tuple[str, int], int]:
