@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
-.PHONY: demo test lint docs pictures bench test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
+.PHONY: demo test lint lint-scripts docs pictures explorer-models bench
+.PHONY: test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -21,16 +22,23 @@ lint: .venv/developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
+# Needs Node.js.
+lint-scripts:
+	npx --yes @biomejs/biome@2.6.11 ci --error-on-warnings
+
 docs: .venv/developer
 	$(BIN)/mkdocs build --strict
 
 pictures: .venv/developer
-	$(BIN)/python docs/make_pictures.py
+	$(BIN)/python -m docs.make_pictures
+
+explorer-models: .venv/installed
+	$(BIN)/python -m posenc.lab.explorer.training
 
 bench: .venv/developer
 	$(BIN)/python -m benchmarks
 
-test-pretrained test-huge: test-%: .venv/developer
+test-browser test-notebook test-pretrained test-huge: test-%: .venv/developer
 	$(BIN)/pytest -q -rs -m $*
 
 test-graphs: .venv/developer

@@ -4,9 +4,11 @@ exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
+hooks: [docs/add_explorer.py]
 nav:
   - index.md
   - why-positions.md
+  - Explorer: explorer.html
   - migration.md
   - wiring.md
   - choosing.md

@@ -1,4 +1,4 @@
-"""`python -m benchmarks [accuracy] [sinusoid] [rotation] [bias]` prints the tables of docs/performance.md."""
+"""`python -m benchmarks [NAME ...]` prints the tables of docs/performance.md."""
 
 import importlib
 import sys
@@ -10,5 +10,5 @@ if __name__ == "__main__":
     steady_allocator()
     info()
     print()
-    for name in sys.argv[1:] or ("accuracy", "sinusoid", "rotation", "bias"):
+    for name in sys.argv[1:] or ("accuracy", "sinusoid", "rotation", "bias", "explorer"):
         importlib.import_module(f"benchmarks.{name}").main()

@@ -35,6 +35,8 @@ def check(folder):
         ]
         assert ("cpu" in live) == (not environment), f"{name}: the live backends are {live}"
         assert "1.341471" in run(posenc, "explain", "the cat sat", cwd=folder)
+        run(posenc, "explore", "--no-open", "--force", cwd=folder)
+        assert '"explorer/state.js"' in (folder / "explore.html").read_text(encoding="utf-8")
         run(python, "-c", "import posenc.compat, posenc.lab, posenc.pretrained", cwd=folder)
         print(f"{name}: {run(python, ROOT / 'examples' / 'long_sequence.py', cwd=folder)}", end="", flush=True)
         run(pip, "uninstall", "--yes", "posenc", cwd=folder)

@@ -1,10 +1,12 @@
-"""The examples, and the Python blocks of the README and docs, run."""
+"""The examples, the notebook, and the Python blocks of the README and docs, run."""
 
 import re
 import runpy
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
 
 import posenc
 from tests.migrate.pasted import Model, Stored, table
@@ -55,3 +57,17 @@ def test_example(script, capsys):
     pattern, is_right = EXPECTED[script.stem]
     found = re.findall(pattern, printed(script, capsys))
     assert is_right(*found), found
+
+
+@pytest.mark.notebook
+def test_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "from_formula_to_model.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    text = "\n".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
+    assert re.findall(r"^(Not yet|Right)\.", text, re.MULTILINE) == ["Not yet", "Not yet", "Right"]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 4
+    scores = dict(re.findall(r"^(\w+) +(\d+)% right$", text, re.MULTILINE))
+    assert int(scores["none"]) < 30
+    assert min(int(scores["sinusoid"]), int(scores["learned"])) > 95
+    assert int(re.findall(r"beyond it (\d+)%", text)[0]) < 50

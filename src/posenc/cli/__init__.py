@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import posenc
-from posenc.cli import compare, explain, info, order, plot, pretrained, table
+from posenc.cli import compare, explain, explore, info, order, plot, pretrained, table
 from posenc.cli._arguments import with_flags
 from posenc.cli._output import fail, say
 
@@ -26,6 +26,7 @@ def _describe(version: Annotated[bool, typer.Option("--version", help="Print the
 
 
 for command in (
+    explore.explore,
     explain.explain,
     order.order,
     plot.plot,

@@ -1,0 +1,31 @@
+/** Making elements. Strings always become text nodes, so nothing that a reader types is read as markup. */
+
+function maker(namespace) {
+  return (tag, attributes = {}, ...children) => {
+    const element = document.createElementNS(namespace, tag);
+    for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+    element.append(...children.flat());
+    return element;
+  };
+}
+
+export const html = maker("http://www.w3.org/1999/xhtml");
+export const svg = maker("http://www.w3.org/2000/svg");
+
+export const byId = (id) => document.getElementById(id);
+export const fill = (id, ...children) => byId(id).replaceChildren(...children.flat());
+
+/** Set the text of each element inside `id` that has a `data-slot`. */
+export function fillSlots(id, values) {
+  for (const slot of byId(id).querySelectorAll("[data-slot]")) slot.textContent = values[slot.dataset.slot];
+}
+
+/** With a true minus sign, and none before a zero. */
+export const fixed = (value, digits) =>
+  value
+    .toFixed(digits)
+    .replace(/^-(?=[0.]*$)/, "")
+    .replace("-", "−");
+
+export const grouped = (value) => value.toLocaleString("en", { maximumFractionDigits: 6 }).replace("-", "−");
+export const percent = (share) => `${Math.round(100 * share)}%`;

@@ -1,0 +1,94 @@
+/** 1. Attention cannot see order. */
+
+import { attend } from "explorer/attention.js";
+import { colorKey, colorScale } from "explorer/colors.js";
+import { byId, fill, fixed, html } from "explorer/dom.js";
+import { sinusoid } from "explorer/encodings.js";
+import { embedding, read } from "explorer/sentence.js";
+import { get, set, watch } from "explorer/state.js";
+import { add, distance, range } from "explorer/vectors.js";
+
+const DIM = 8;
+
+/** The typed index of the word at each place. Whatever is no permutation of these words stands for their reversal. */
+function permutation(text, count) {
+  const order = text.split(",").map(Number);
+  const isWhole = order.length === count && range(count).every((index) => order.includes(index));
+  return isWhole ? order : range(count).reverse();
+}
+
+function contextVectors(words, hasPositions, causal) {
+  const embeddings = words.map((word) => embedding(word, DIM));
+  const inputs = hasPositions ? embeddings.map((x, position) => add(x, sinusoid(position, DIM))) : embeddings;
+  return attend(inputs, inputs, inputs, { causal }).vectors;
+}
+
+function drawWords(state) {
+  const { words, message } = read(state.sentence);
+  const order = permutation(state.order, words.length);
+  const picked = state.picked === "" ? -1 : Number(state.picked);
+  const focused = [...byId("words").children].indexOf(document.activeElement);
+  const buttons = order.map((index, place) => {
+    const button = html("button", { type: "button", "aria-pressed": place === picked }, html("bdi", {}, words[index]));
+    button.onclick = () => {
+      if (!(picked in order)) return set("picked", place);
+      set("order", order.with(place, order[picked]).with(picked, index));
+      set("picked", "");
+    };
+    return button;
+  });
+  fill("sentence-message", message);
+  fill("words", buttons);
+  buttons[focused]?.focus();
+}
+
+function drawVectors(state) {
+  const { words } = read(state.sentence);
+  const order = permutation(state.order, words.length);
+  const reordered = order.map((index) => words[index]);
+  const colors = colorScale(-2, 2);
+  const swatch = (value) => html("i", { style: `background: ${colors.css(value)}`, title: fixed(value, 6) });
+  const strip = (vector) => html("td", {}, html("div", { class: "strip" }, vector.map(swatch)));
+
+  for (const [id, hasPositions] of Object.entries({ without: false, with: true })) {
+    const before = contextVectors(words, hasPositions, state.causal);
+    const after = contextVectors(reordered, hasPositions, state.causal);
+    const rows = words.map((word, index) => {
+      const moved = after[order.indexOf(index)];
+      const length = distance(before[index], moved);
+      const number = html("td", { class: length < 1e-9 ? "still" : "moved" }, fixed(length, 3));
+      return html(
+        "tr",
+        {},
+        html("th", { scope: "row" }, html("bdi", {}, word)),
+        strip(before[index]),
+        strip(moved),
+        number,
+      );
+    });
+    fill(`${id}-positions`, rows);
+  }
+  fill("order-key", colorKey(colors, "value of a channel"));
+  fill("order-verdict", verdict(words, reordered, state.causal));
+}
+
+function verdict(words, reordered, causal) {
+  if (words.length < 2) return "";
+  if (words.every((word, place) => word === reordered[place])) return "The order is as you typed it, so nothing moves.";
+  if (causal) return "Vectors move even without positions, because the mask changes which words each one can see.";
+  return "Without positions, no vector moves. With them, the two orders are different sentences.";
+}
+
+function shuffled(count) {
+  const keys = range(count).map(() => Math.random());
+  return range(count).sort((a, b) => keys[a] - keys[b]);
+}
+
+export function addOrder() {
+  const count = () => read(get("sentence")).words.length;
+  byId("reverse").onclick = () => set("order", permutation(get("order"), count()).reverse());
+  byId("shuffle").onclick = () => set("order", shuffled(count()));
+  byId("restore").onclick = () => set("order", range(count()));
+  watch(drawWords);
+  watch(drawVectors);
+}

@@ -1,0 +1,140 @@
+"""The page as a reader meets it."""
+
+from urllib.parse import quote
+
+import pytest
+
+from posenc.lab import explorer
+
+pytestmark = pytest.mark.browser
+MARKUP = '</script><img/src=x/onerror=alert(1)> {{7*7}} "a&amp;b" <!-- 獅子 שלום 👩‍👩‍👧'
+PICTURES = "[...document.querySelectorAll('canvas')].map(canvas => canvas.toDataURL())"
+#: Everything that is drawn or said in the section of an element.
+LOOK = """element => {
+    const section = element.closest("section").cloneNode(true);
+    for (const label of section.querySelectorAll("label")) label.remove();
+    return [section.innerHTML, ...[...element.closest("section").querySelectorAll("canvas")].map(c => c.toDataURL())];
+}"""
+
+
+def words(page):
+    return page.locator("#words button").all_text_contents()
+
+
+def test_every_slider_changes_its_section_by_keyboard_at_both_ends(visit):
+    page = visit()
+    sliders = page.locator("input[type=range]").all()
+    assert len(sliders) == 17
+    for slider in sliders:
+        looks = []
+        for key in ("Home", "End"):
+            slider.press(key)
+            looks.append(slider.evaluate(LOOK))
+            assert "NaN" not in looks[-1][0]
+            assert "undefined" not in looks[-1][0]
+        assert looks[0] != looks[1], slider.get_attribute("name")
+
+
+def test_words_swap_by_keyboard_and_keep_the_focus(visit):
+    page = visit()
+    page.click("#restore")
+    page.locator("#words button").nth(1).press("Enter")
+    for key in ("Tab", "Tab", "Tab", "Space"):
+        page.keyboard.press(key)
+    assert words(page) == ["the", "tiger", "kills", "a", "lion"]
+    assert page.evaluate("document.activeElement.textContent") == "lion"
+    page.click("#shuffle")
+    assert sorted(words(page)) == sorted(explorer.SENTENCE.split())
+
+
+def test_a_cell_is_chosen_by_pointer_or_by_arrows(visit):
+    page = visit("dim=10&length=10")
+    chosen = page.locator("#cell-formula :is([data-slot=position], [data-slot=channel])")
+    canvas = page.locator("#table-chart canvas")
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    page.mouse.move(box["x"] + 0.75 * box["width"], box["y"] + 0.35 * box["height"])
+    assert chosen.all_text_contents()[:2] == ["3", "7"]
+    for key in ("ArrowDown", "ArrowLeft", "Shift+ArrowLeft"):
+        page.press("#table-chart", key)
+    assert chosen.all_text_contents()[:2] == ["4", "0"]
+
+
+def test_the_address_brings_a_view_back(visit):
+    page = visit()
+    page.fill("[name=sentence]", MARKUP)
+    page.check("[name=causal]")
+    page.select_option("[name=theme]", "dark")
+    page.get_by_text("RoPE", exact=True).first.click()
+    page.press("[name=reach]", "End")
+    page.wait_for_url("**reach=128**")
+    again = visit(page.url.partition("#")[2])
+    assert again.inner_text("main") == page.inner_text("main")
+    assert again.evaluate(PICTURES) == page.evaluate(PICTURES)
+    assert abs(again.locator("#trained").bounding_box()["y"]) < 2
+
+
+def test_a_link_in_the_contents_keeps_the_settings(visit):
+    page = visit("dim=8")
+    page.get_by_role("link", name="Rounding, and images").click()
+    page.wait_for_url("**#dim=8&at=limits")
+    assert page.input_value("[name=dim]") == "8"
+
+
+def test_a_damaged_address_gives_a_working_page(visit):
+    page = visit("dim=1e9&base=x&model=gpt&swap=constructor&head=99&order=9,9&picked=77&cell=-4,z&theme=%&at=nowhere")
+    assert words(page) == explorer.SENTENCE.split()[::-1]
+    assert "30 of 30" in page.inner_text("#answers-readout")
+    assert "NaN" not in page.inner_html("main")
+
+
+def test_markup_and_any_script_show_as_typed(visit, tmp_path):
+    explorer.write(tmp_path / "given.html", MARKUP)
+    typed = visit()
+    typed.fill("[name=sentence]", MARKUP)
+    for page in (typed, visit(f"sentence={quote(MARKUP)}"), visit(url=(tmp_path / "given.html").as_uri())):
+        assert words(page) == MARKUP.split()[::-1]
+        assert page.locator("#sums bdi").all_text_contents() == MARKUP.split()
+        assert page.locator("img").count() == 0
+    typed.fill("[name=text]", "<b>獅👩‍👩‍👧")
+    assert typed.locator("#answers bdi:first-child").all_text_contents()[:6] == ["<", "b", ">", "獅", "👩‍👩‍👧", "<"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("sentence", "  ", "Type a few words"),
+        ("sentence", "alone", "One word has no order"),
+        ("sentence", "word " * 5000, "5,000 words"),
+        ("sentence", "w" * 100_000, "100,000 characters"),
+        ("text", "", "Type something"),
+        ("text", "ab" * 50_000, "your first 128"),
+        ("text", "".join(map(chr, range(0x4E00, 0x4F00))), "your first 64"),
+    ],
+    ids=["empty", "one word", "many words", "a long word", "empty text", "long text", "many kinds"],
+)
+def test_empty_or_long_input_gets_a_message(visit, name, text, message):
+    page = visit(width=360)
+    page.fill(f"[name={name}]", text)
+    assert message in page.inner_text(f"#{name}-message")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_learned_table_ends_and_alibi_goes_on(visit):
+    assert "cannot run" in visit("model=learned&reach=33").inner_text("#answers-readout")
+    assert "Beyond it: 96 of 96" in visit("model=alibi&reach=128").inner_text("#answers-readout")
+
+
+def test_the_theme_follows_the_system_until_one_is_chosen(visit):
+    light, dark = (visit(color_scheme=scheme) for scheme in ("light", "dark"))
+    assert light.evaluate(PICTURES) != dark.evaluate(PICTURES)
+    dark.select_option("[name=theme]", "light")
+    assert light.evaluate(PICTURES) == dark.evaluate(PICTURES)
+
+
+def test_charts_follow_a_window_that_shrinks_to_a_phone(visit):
+    page = visit()
+    for width in (1, 320):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.evaluate("new Promise(requestAnimationFrame)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
