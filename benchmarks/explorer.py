@@ -15,6 +15,7 @@ HEAVIEST = "#dim=256&length=256&width=8&reach=128&sentence=" + "+".join(f"word{n
 CHANGE = """async (control, turn) => {
     const frame = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
     control.scrollIntoView();
+    do await frame(); while (document.querySelector("main").ariaBusy === "true");
     await frame();
     if (control.type === "range") control.value = control.max - (turn % 2 ? 0 : control.step);
     else if (control.type === "text") control.value = control.value.slice(0, -1) + turn;

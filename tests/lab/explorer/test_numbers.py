@@ -44,8 +44,8 @@ def test_context_vectors(visit, causal):
     for name, pe in (("without", posenc.Encoding()), ("with", posenc.Sinusoidal(8))):
         before, after = (pe.attend(*[pe.embed(y[0])[None]] * 3, causal=causal)[0, 0] for y in (x, x[:, :, order]))
         after = after[torch.tensor(order).argsort()]
-        titles = page.eval_on_selector_all(f"#{name}-positions i", "cells => cells.map(cell => cell.title)")
-        agree(list(map(number, titles)), torch.cat((before, after), 1).flatten())
+        titles = page.eval_on_selector_all(f"#{name}-positions .strip", "cells => cells.map(cell => cell.title)")
+        agree(list(map(number, " ".join(titles).split())), torch.cat((before, after), 1).flatten())
         moved = page.locator(f"#{name}-positions td:last-child").all_text_contents()
         assert moved == [f"{distance:.3f}" for distance in (before - after).norm(dim=1)]
         assert (set(moved) == {"0.000"}) == (name == "without" and not causal)

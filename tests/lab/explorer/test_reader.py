@@ -17,8 +17,14 @@ LOOK = """element => {
 }"""
 
 
+def settled(page):
+    page.evaluate("new Promise(resolve => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
+    page.wait_for_selector("main[aria-busy=false]")
+    return page
+
+
 def words(page):
-    return page.locator("#words button").all_text_contents()
+    return settled(page).locator("#words button").all_text_contents()
 
 
 def test_every_slider_changes_its_section_by_keyboard_at_both_ends(visit):
@@ -29,6 +35,7 @@ def test_every_slider_changes_its_section_by_keyboard_at_both_ends(visit):
         looks = []
         for key in ("Home", "End"):
             slider.press(key)
+            settled(page)
             looks.append(slider.evaluate(LOOK))
             assert "NaN" not in looks[-1][0]
             assert "undefined" not in looks[-1][0]
@@ -52,6 +59,7 @@ def test_a_cell_is_chosen_by_pointer_or_by_arrows(visit):
     chosen = page.locator("#cell-formula :is([data-slot=position], [data-slot=channel])")
     canvas = page.locator("#table-chart canvas")
     canvas.scroll_into_view_if_needed()
+    settled(page)
     box = canvas.bounding_box()
     page.mouse.move(box["x"] + 0.75 * box["width"], box["y"] + 0.35 * box["height"])
     assert chosen.all_text_contents()[:2] == ["3", "7"]
@@ -69,7 +77,7 @@ def test_the_address_brings_a_view_back(visit):
     page.press("[name=reach]", "End")
     page.wait_for_url("**reach=128**")
     again = visit(page.url.partition("#")[2])
-    assert again.inner_text("main") == page.inner_text("main")
+    assert again.inner_text("main") == settled(page).inner_text("main")
     assert again.evaluate(PICTURES) == page.evaluate(PICTURES)
     assert abs(again.locator("#trained").bounding_box()["y"]) < 2
 
@@ -97,7 +105,7 @@ def test_markup_and_any_script_show_as_typed(visit, tmp_path):
         assert page.locator("#sums bdi").all_text_contents() == MARKUP.split()
         assert page.locator("img").count() == 0
     typed.fill("[name=text]", "<b>獅👩‍👩‍👧")
-    assert typed.locator("#answers bdi:first-child").all_text_contents()[:6] == ["<", "b", ">", "獅", "👩‍👩‍👧", "<"]
+    assert settled(typed).locator("#answers bdi:first-child").all_text_contents()[:6] == ["<", "b", ">", "獅", "👩‍👩‍👧", "<"]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +124,7 @@ def test_markup_and_any_script_show_as_typed(visit, tmp_path):
 def test_empty_or_long_input_gets_a_message(visit, name, text, message):
     page = visit(width=360)
     page.fill(f"[name={name}]", text)
-    assert message in page.inner_text(f"#{name}-message")
+    assert message in settled(page).inner_text(f"#{name}-message")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -129,12 +137,12 @@ def test_the_theme_follows_the_system_until_one_is_chosen(visit):
     light, dark = (visit(color_scheme=scheme) for scheme in ("light", "dark"))
     assert light.evaluate(PICTURES) != dark.evaluate(PICTURES)
     dark.select_option("[name=theme]", "light")
-    assert light.evaluate(PICTURES) == dark.evaluate(PICTURES)
+    assert light.evaluate(PICTURES) == settled(dark).evaluate(PICTURES)
 
 
 def test_charts_follow_a_window_that_shrinks_to_a_phone(visit):
     page = visit()
     for width in (1, 320):
         page.set_viewport_size({"width": width, "height": 700})
-        page.evaluate("new Promise(requestAnimationFrame)")
+        settled(page)
     assert page.evaluate("document.documentElement.scrollWidth") == 320

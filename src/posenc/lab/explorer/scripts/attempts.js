@@ -80,5 +80,5 @@ function drawCounter({ count, smooth }) {
 }
 
 export function addAttempts() {
-  [drawIndex, drawShare, drawCounter].forEach(watch);
+  for (const draw of [drawIndex, drawShare, drawCounter]) watch("attempts", draw);
 }

@@ -4,6 +4,13 @@ import { byId, grouped, html, svg } from "explorer/dom.js";
 import { range } from "explorer/vectors.js";
 
 const MARGIN = { top: 10, right: 14, bottom: 42, left: 54 };
+const widths = new Map();
+
+/** All at once, since to measure while drawing would lay the page out again for each chart. */
+export function measureCharts() {
+  const narrowest = 200; // a hidden frame has no width
+  for (const host of document.querySelectorAll(".chart")) widths.set(host, Math.max(host.clientWidth, narrowest));
+}
 
 /**
  * Replace the content of `id` with empty axes. An axis is `{ label, domain: [from, to] }`, and may have `ticks`, a
@@ -11,7 +18,7 @@ const MARGIN = { top: 10, right: 14, bottom: 42, left: 54 };
  */
 export function axes(id, { x, y, height, left = MARGIN.left }) {
   const host = byId(id);
-  const width = Math.max(host.clientWidth, 200); // a hidden frame has no width
+  const width = widths.get(host);
   const area = { left, top: MARGIN.top, width: width - left - MARGIN.right };
   area.height = height ?? area.width;
   const bottom = area.top + area.height;

@@ -67,5 +67,5 @@ function drawSimilarity({ position, offset }) {
 }
 
 export function addClocks() {
-  [drawClocks, drawSimilarity].forEach(watch);
+  for (const draw of [drawClocks, drawSimilarity]) watch("clocks", draw);
 }

@@ -5,14 +5,26 @@ import { clamp, range } from "explorer/vectors.js";
 
 const STEPS = 255;
 
+const tables = new Map();
+
+function themeTable() {
+  const root = document.documentElement;
+  if (!tables.has(root.dataset.theme)) {
+    const stops = getComputedStyle(root)
+      .getPropertyValue("--scale")
+      .match(/#\w{6}/g)
+      .map(bytes);
+    tables.set(
+      root.dataset.theme,
+      range(STEPS).map((step) => blend(stops, step / (STEPS - 1))),
+    );
+  }
+  return tables.get(root.dataset.theme);
+}
+
 /** Blue below zero and orange above, in every picture. Without zero, the end nearest to it is pale. */
 export function colorScale(low, high) {
-  const style = getComputedStyle(document.documentElement);
-  const stops = style
-    .getPropertyValue("--scale")
-    .match(/#\w{6}/g)
-    .map(bytes);
-  const table = range(STEPS).map((step) => blend(stops, step / (STEPS - 1)));
+  const table = themeTable();
   const neutral = clamp(0, low, high);
   const limit = Math.max(neutral - low, high - neutral);
   const rgb = (value) => table[Math.round(((clamp((value - neutral) / limit, -1, 1) + 1) / 2) * (STEPS - 1))];

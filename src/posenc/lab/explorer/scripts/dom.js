@@ -15,9 +15,14 @@ export const svg = maker("http://www.w3.org/2000/svg");
 export const byId = (id) => document.getElementById(id);
 export const fill = (id, ...children) => byId(id).replaceChildren(...children.flat());
 
+/** Text that is left alone need not be laid out again. */
+export function setText(element, text) {
+  if (element.textContent !== String(text)) element.textContent = text;
+}
+
 /** Set the text of each element inside `id` that has a `data-slot`. */
 export function fillSlots(id, values) {
-  for (const slot of byId(id).querySelectorAll("[data-slot]")) slot.textContent = values[slot.dataset.slot];
+  for (const slot of byId(id).querySelectorAll("[data-slot]")) setText(slot, values[slot.dataset.slot]);
 }
 
 /** With a true minus sign, and none before a zero. */
@@ -27,5 +32,6 @@ export const fixed = (value, digits) =>
     .replace(/^-(?=[0.]*$)/, "")
     .replace("-", "−");
 
-export const grouped = (value) => value.toLocaleString("en", { maximumFractionDigits: 6 }).replace("-", "−");
+const thousands = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
+export const grouped = (value) => thousands.format(value).replace("-", "−");
 export const percent = (share) => `${Math.round(100 * share)}%`;

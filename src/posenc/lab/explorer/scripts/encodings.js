@@ -7,10 +7,21 @@ export const BASE = 10000;
 
 export const frequency = (pair, dim, base = BASE) => base ** ((-2 * pair) / dim);
 
-const waves = (dim, angleOf) =>
-  range(dim).map((channel) => (channel % 2 ? Math.cos : Math.sin)(angleOf(Math.floor(channel / 2))));
+function waves(dim, angleOf) {
+  const values = [];
+  for (let pair = 0; pair < dim / 2; pair++) {
+    const angle = angleOf(pair);
+    values.push(Math.sin(angle), Math.cos(angle));
+  }
+  return values;
+}
 
 export const sinusoid = (position, dim, base = BASE) => waves(dim, (pair) => position * frequency(pair, dim, base));
+
+export function sinusoidTable(length, dim, base) {
+  const frequencies = range(dim / 2).map((pair) => frequency(pair, dim, base));
+  return range(length).map((position) => waves(dim, (pair) => position * frequencies[pair]));
+}
 
 /** As a module computes it that was cast to bfloat16 before it formed its angles. */
 export const sinusoidInBfloat16 = (position, dim) =>

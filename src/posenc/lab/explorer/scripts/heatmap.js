@@ -37,12 +37,13 @@ export function heatmap(id, values, options) {
 
 function canvas(values, rows, columns, colors, area) {
   const image = new ImageData(columns, rows);
-  values.forEach((row, i) => {
-    row.forEach((value, j) => {
-      image.data.set(colors.rgb(value), 4 * (i * columns + j));
-      image.data[4 * (i * columns + j) + 3] = 255;
-    });
-  });
+  for (const [i, row] of values.entries()) {
+    for (let j = 0; j < row.length; j++) {
+      const [rgb, start] = [colors.rgb(row[j]), 4 * (i * columns + j)];
+      for (let part = 0; part < 3; part++) image.data[start + part] = rgb[part];
+      image.data[start + 3] = 255;
+    }
+  }
   const style = Object.entries(area).map(([side, pixels]) => `${side}: ${pixels}px`);
   const element = html("canvas", { width: columns, height: rows, style: style.join("; ") });
   element.getContext("2d").putImageData(image, 0, 0);

@@ -43,5 +43,5 @@ function drawImage(state) {
 }
 
 export function addLimits() {
-  [drawPrecision, drawImage].forEach(watch);
+  for (const draw of [drawPrecision, drawImage]) watch("limits", draw);
 }

@@ -1,22 +1,26 @@
 import { addAttempts } from "explorer/attempts.js";
+import { measureCharts } from "explorer/chart.js";
 import { addClocks } from "explorer/clocks.js";
 import { addLimits } from "explorer/limits.js";
 import { addModels } from "explorer/models.js";
 import { addOrder } from "explorer/order.js";
 import { addScores } from "explorer/scores.js";
 import { addSinusoid } from "explorer/sinusoid.js";
-import { redraw, start, watch } from "explorer/state.js";
+import { get, start } from "explorer/state.js";
+import { refresh } from "explorer/views.js";
 
 const root = document.documentElement;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-function applyTheme({ theme }) {
+function applyTheme() {
+  const theme = get("theme");
   const isDark = theme === "auto" ? prefersDark.matches : theme === "dark";
   root.dataset.theme = isDark ? "dark" : "light";
 }
 
 start(() => {
-  watch(applyTheme);
+  applyTheme();
+  measureCharts();
   for (const add of [addOrder, addAttempts, addSinusoid, addClocks, addScores, addModels, addLimits]) add();
 });
 
@@ -24,7 +28,15 @@ let width = document.forms[0].clientWidth;
 addEventListener("resize", () => {
   if (width === document.forms[0].clientWidth) return; // a phone's address bar changes only the height
   width = document.forms[0].clientWidth;
-  redraw();
+  measureCharts();
+  refresh();
 });
-prefersDark.addEventListener("change", redraw);
-document.getElementsByName("theme")[0].addEventListener("change", redraw);
+
+function changeTheme() {
+  applyTheme();
+  refresh();
+}
+
+prefersDark.addEventListener("change", changeTheme);
+document.getElementsByName("theme")[0].addEventListener("change", changeTheme);
+addEventListener("hashchange", changeTheme);

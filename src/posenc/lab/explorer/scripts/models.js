@@ -2,7 +2,7 @@
 
 import { axes } from "explorer/chart.js";
 import { data } from "explorer/data.js";
-import { fill, fixed, html, percent } from "explorer/dom.js";
+import { fill, fixed, html, percent, setText } from "explorer/dom.js";
 import { cell, heatmap } from "explorer/heatmap.js";
 import { watch } from "explorer/state.js";
 import { run } from "explorer/transformer.js";
@@ -10,6 +10,7 @@ import { argmax, range, sum } from "explorer/vectors.js";
 
 const { lag, longest, trainedLength } = data;
 const segmenter = new Intl.Segmenter();
+const tiles = range(longest).map(() => html("span", {}, html("bdi"), html("bdi")));
 let latest = {};
 
 /** Each distinct character takes the next id, so any script works. A short text is repeated. */
@@ -51,19 +52,16 @@ function drawAnswers(state) {
   const { ids, alphabet, message, said } = answers(state.text, state.model, schemeOf(state));
   const shown = (id) => (alphabet[id] ?? "?").replace(/^\s$/, "␣");
   const isRight = (place) => said[place] === ids[place - lag];
-  const tiles = ids.slice(0, state.reach).map((id, place) => {
-    const isAsked = place >= lag && place < said.length;
+  for (const [place, tile] of tiles.entries()) {
+    const isShown = place < Math.min(ids.length, state.reach);
+    const isAsked = isShown && place >= lag && place < said.length;
     const outcome = isAsked ? (isRight(place) ? "right" : "wrong") : "blank";
-    const style = `${outcome} ${place < trainedLength ? "" : "beyond"}`;
-    return html(
-      "span",
-      { class: style },
-      html("bdi", {}, shown(id)),
-      html("bdi", {}, isAsked ? shown(said[place]) : "·"),
-    );
-  });
+    tile.hidden = !isShown;
+    tile.className = `${outcome} ${place < trainedLength ? "" : "beyond"}`;
+    setText(tile.firstChild, shown(ids[place]));
+    setText(tile.lastChild, isAsked ? shown(said[place]) : "·");
+  }
   fill("text-message", message);
-  fill("answers", tiles);
 
   const tally = (from, to) => html("b", {}, `${range(to - from, from).filter(isRight).length} of ${to - from}`);
   const parts = ["Right within the trained length: ", tally(lag, Math.min(state.reach, trainedLength)), ". "];
@@ -136,5 +134,6 @@ function showNote(state) {
 }
 
 export function addModels() {
-  [drawAnswers, drawAttention, drawAccuracy, showNote].forEach(watch);
+  fill("answers", tiles);
+  for (const draw of [drawAnswers, drawAttention, drawAccuracy, showNote]) watch("trained", draw);
 }

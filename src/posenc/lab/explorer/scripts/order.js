@@ -42,13 +42,17 @@ function drawWords(state) {
   buttons[focused]?.focus();
 }
 
+function strip(vector, colors) {
+  const stops = vector.map((value, channel) => `${colors.css(value)} 0 ${(100 * (channel + 1)) / DIM}%`);
+  const title = vector.map((value) => fixed(value, 6)).join(" ");
+  return html("td", {}, html("div", { class: "strip", title, style: `background: linear-gradient(90deg, ${stops})` }));
+}
+
 function drawVectors(state) {
   const { words } = read(state.sentence);
   const order = permutation(state.order, words.length);
   const reordered = order.map((index) => words[index]);
   const colors = colorScale(-2, 2);
-  const swatch = (value) => html("i", { style: `background: ${colors.css(value)}`, title: fixed(value, 6) });
-  const strip = (vector) => html("td", {}, html("div", { class: "strip" }, vector.map(swatch)));
 
   for (const [id, hasPositions] of Object.entries({ without: false, with: true })) {
     const before = contextVectors(words, hasPositions, state.causal);
@@ -61,8 +65,8 @@ function drawVectors(state) {
         "tr",
         {},
         html("th", { scope: "row" }, html("bdi", {}, word)),
-        strip(before[index]),
-        strip(moved),
+        strip(before[index], colors),
+        strip(moved, colors),
         number,
       );
     });
@@ -89,6 +93,5 @@ export function addOrder() {
   byId("reverse").onclick = () => set("order", permutation(get("order"), count()).reverse());
   byId("shuffle").onclick = () => set("order", shuffled(count()));
   byId("restore").onclick = () => set("order", range(count()));
-  watch(drawWords);
-  watch(drawVectors);
+  for (const draw of [drawWords, drawVectors]) watch("problem", draw);
 }

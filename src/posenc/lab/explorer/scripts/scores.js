@@ -83,5 +83,5 @@ function drawT5({ t5Head, placesBack }) {
 }
 
 export function addScores() {
-  [drawRotary, drawAlibi, drawT5].forEach(watch);
+  for (const draw of [drawRotary, drawAlibi, drawT5]) watch("scores", draw);
 }

@@ -1,7 +1,7 @@
 /** 3. The sinusoid, and the sentence worked through. */
 
 import { fill, fillSlots, fixed, grouped, html } from "explorer/dom.js";
-import { frequency, sinusoid } from "explorer/encodings.js";
+import { frequency, sinusoid, sinusoidTable } from "explorer/encodings.js";
 import { cell, heatmap } from "explorer/heatmap.js";
 import { read } from "explorer/sentence.js";
 import { watch } from "explorer/state.js";
@@ -9,7 +9,7 @@ import { add, range } from "explorer/vectors.js";
 
 function drawTable(state) {
   const { dim, base, length } = state;
-  const table = range(length).map((position) => sinusoid(position, dim, base));
+  const table = sinusoidTable(length, dim, base);
   heatmap("table-chart", table, { x: "channel", y: "position", quantity: "value", height: 340, cursor: "cell" });
 
   const [position, channel] = cell(state.cell, length, dim);
@@ -60,5 +60,5 @@ function drawSums({ sentence, width }) {
 }
 
 export function addSinusoid() {
-  [drawTable, drawSums].forEach(watch);
+  for (const draw of [drawTable, drawSums]) watch("sinusoid", draw);
 }

@@ -1,12 +1,13 @@
 /** The state is the values of the page's controls. Those that differ from their defaults are kept in the address. */
 
 import { grouped } from "explorer/dom.js";
+import { addView, refresh, refreshAll } from "explorer/views.js";
 
 const form = document.forms[0];
 const controls = [...form.elements].filter((control) => control.name);
 const names = [...new Set(controls.map((control) => control.name))];
 const defaults = new Map(names.map((name) => [name, text(name)]));
-const views = new Map(); // from a function that draws to the names that it read
+const readers = new Map(names.map((name) => [name, new Set()])); // the views that have read each value
 let section = "";
 let saving;
 
@@ -29,19 +30,14 @@ export function set(name, value) {
   changed(name);
 }
 
-/** Draw now, and again whenever a value that `draw` read from its argument changes. */
-export function watch(draw) {
-  const read = new Set();
-  views.set(draw, read);
+/** Draw in a section now, and again whenever a value that `draw` read from its argument changes. */
+export function watch(sectionId, draw) {
   const tracked = (_, name) => {
-    read.add(name);
+    readers.get(name).add(view);
     return get(name);
   };
-  draw(new Proxy({}, { get: tracked }));
-}
-
-export function redraw() {
-  for (const draw of views.keys()) watch(draw);
+  const view = () => draw(new Proxy({}, { get: tracked }));
+  addView(document.getElementById(sectionId), view);
 }
 
 /** The browser clamps a slider, and ignores a choice that does not exist. */
@@ -57,7 +53,7 @@ function assign(name, value) {
 }
 
 function changed(name) {
-  for (const [draw, read] of views) if (read.has(name)) watch(draw);
+  refresh(readers.get(name));
   section = controls.find((control) => control.name === name).closest("section")?.id ?? section;
   clearTimeout(saving);
   saving = setTimeout(save, 150); // Safari limits how often the address may change
@@ -79,11 +75,6 @@ function load() {
   section = parameters.get("at") ?? location.hash.slice(1);
 }
 
-function show() {
-  redraw();
-  document.getElementById(section)?.scrollIntoView();
-}
-
 /** `addViews` calls `watch`. */
 export function start(addViews) {
   load();
@@ -100,6 +91,7 @@ export function start(addViews) {
     if (isLink) section = location.hash.slice(1);
     else load();
     save();
-    show();
+    refreshAll();
+    document.getElementById(section)?.scrollIntoView();
   });
 }

@@ -16,8 +16,13 @@ export function dot(a, b) {
 }
 
 export function softmax(scores) {
-  const highest = Math.max(...scores);
-  const powers = scores.map((score) => Math.exp(score - highest));
-  const total = sum(powers);
-  return powers.map((power) => power / total);
+  let [highest, total] = [-Infinity, 0];
+  for (let index = 0; index < scores.length; index++) highest = Math.max(highest, scores[index]);
+  const weights = [];
+  for (let index = 0; index < scores.length; index++) {
+    weights.push(Math.exp(scores[index] - highest));
+    total += weights[index];
+  }
+  for (let index = 0; index < scores.length; index++) weights[index] /= total;
+  return weights;
 }
