@@ -19,7 +19,7 @@ LOOK = """element => {
 
 def settled(page):
     page.evaluate("new Promise(resolve => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
-    page.wait_for_selector("main[aria-busy=false]")
+    page.wait_for_selector("main[aria-busy=false]", state="attached")
     return page
 
 
