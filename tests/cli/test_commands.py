@@ -159,6 +159,7 @@ def test_order_knows_why_a_row_is_zero(cli, arguments, reasons):
 
 def test_order_with_awkward_sentences(cli):
     assert "no word in common" in cli("order", "a b", "c d")[1]
+    assert "vectors move" not in cli("order", "a b", "a b c", "--causal")[1]
     assert "differ in their words" in cli("order", "a b", "a c")[1]
     shifts = json.loads(cli("order", "a a b", "b a a", "--schemes", "none", "--json")[1])["shifts"]
     assert shifts["words"] == ["a", "a (2)", "b"]

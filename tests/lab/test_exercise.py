@@ -37,6 +37,9 @@ MISTAKES = [
     ("integers", lambda length, dim: torch.tensor(right(length, dim)).long()),
     ("not_finite", lambda length, dim: torch.zeros(length, dim) / 0),
     ("zeros", lambda length, dim: np.zeros((length, dim))),
+    ("one_row", by_cell(lambda p, c, dim: 0.0 if p else wave(c, 0))),
+    ("brackets", by_cell(lambda p, c, dim: wave(c, p / 10000**2 * (c // 2) / dim))),
+    ("fixed_width", by_cell(lambda p, c, dim: wave(c, angle(p, c, 512)))),
     ("constant", by_cell(lambda p, c, dim: wave(c, angle(1, c, dim)))),
     ("half_filled", by_cell(lambda p, c, dim: 0.0 if c % 2 else wave(c, angle(p, c, dim)))),
     ("one_wave", by_cell(lambda p, c, dim: math.sin(angle(p, c, dim)))),
@@ -56,7 +59,9 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize("convert", [list, np.array, torch.tensor, lambda rows: torch.tensor([rows])])
+@pytest.mark.parametrize(
+    "convert", [list, np.array, torch.tensor, lambda rows: torch.tensor([rows]), lambda rows: list(torch.tensor(rows))]
+)
 def test_a_right_attempt_in_any_container(convert):
     assert check_sinusoid(lambda length, dim: convert(right(length, dim)))
 

@@ -25,6 +25,11 @@ def test_a_table_on_the_callers_axes():
     close(drawn(axes), values)
 
 
+def test_the_tutorials_sequence_first_table():
+    values = torch.rand(20, 1, 6)
+    close(drawn(plot.show(values).axes[0]), values[:, 0])
+
+
 def test_a_finding_is_drawn_beside_what_was_meant():
     meant = posenc.Sinusoidal(32).table(100)
     wrong = posenc.Sinusoidal(32, base=1e8).table(100)

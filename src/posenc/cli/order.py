@@ -58,7 +58,8 @@ def order(
         print_table(("scheme", *shifts.words[:SHOWN_WORDS]), rows)
         if len(shifts.words) > SHOWN_WORDS:
             say(f"{len(shifts.words) - SHOWN_WORDS:,} more shared words; --json gives them all.")
-        if not shifts.same_words:
+        has_moved = len(shifts.reasons) < len(shifts.distances)
+        if not shifts.same_words and has_moved:
             say("The sentences differ in their words too, so vectors move even with no encoding.")
         elif causal and "none" in chosen and "none" not in shifts.reasons:
             say("Vectors move even with no encoding, because the mask changes which words each one sees.")

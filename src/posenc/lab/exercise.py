@@ -1,5 +1,6 @@
 """Checking a sinusoid that a reader wrote, and naming its mistake if it is a usual one."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,9 @@ _MISTAKES = {
     "integers": "The table holds integers, which cut every value to −1, 0 or 1. Make it of floats.",
     "not_finite": "It holds NaN or infinity. Look for a division by zero, or a power that overflows.",
     "zeros": "Every value is 0: the table is made, but never filled in.",
+    "one_row": "Only the first row is filled in. Is `return` inside the loop over positions?",
+    "brackets": "The exponent has lost its brackets: `10000 ** 2 * i / dim` is not `10000 ** (2 * i / dim)`.",
+    "fixed_width": "The exponent divides by {width}, where it should divide by the argument `dim`.",
     "constant": "Every position gets the same vector. The angle must grow with the position.",
     "half_filled": "Every other channel is still 0. Even channels take the sine, and odd ones the cosine.",
     "one_wave": "Both channels of each pair hold the same wave. Even channels take the sine, and odd ones the cosine.",
@@ -75,7 +79,8 @@ def _mistakes(result: Any, right: Tensor) -> Iterator[tuple[str, dict[str, Any]]
     if result is None or result is ...:
         yield "nothing", {}
     try:
-        given = torch.as_tensor(result).detach().cpu()
+        is_rows = isinstance(result, (list, tuple))
+        given = (torch.stack(list(map(torch.as_tensor, result))) if is_rows else torch.as_tensor(result)).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         yield "not_a_table", {"error": error}
     table = given.squeeze().double()
@@ -99,6 +104,9 @@ def _mistakes(result: Any, right: Tensor) -> Iterator[tuple[str, dict[str, Any]]
             yield "halves", {}
         if found.start:
             yield "start", {"start": found.start}
+        width = table.shape[1] * math.log(10000) / math.log(found.base) if found.base > 1 else 0
+        if found.base not in (100, 10000) and found.base % 10 and abs(width - round(width)) < 1e-3 * width:
+            yield "fixed_width", {"width": round(width)}
         if found.base != 10000:
             yield "exponent" if found.base == 100 else "base", {"base": found.base}
     row, channel = (table - right).abs().gt(TOLERANCE).nonzero()[0].tolist()
@@ -111,6 +119,8 @@ def _slips(table: Tensor, right: Tensor) -> dict[str, bool]:
     angles = positions * posenc.Sinusoidal(dim).frequencies().cpu().repeat_interleave(2)
     even, odd = table[:, ::2], table[:, 1::2]
     return {
+        "one_row": not table[1:].any(),
+        "brackets": 0 < float(even.abs().max()) < length / 10000**2,
         "constant": _is_near(table, table[0]),
         "half_filled": not even.any() or not odd.any(),
         "no_waves": _is_near(table, angles),

@@ -73,7 +73,7 @@ def as_table(source: Source) -> Tensor:
     if not hasattr(source, "shape") and not isinstance(source, (list, tuple)):
         raise TypeError(f"give an encoding, such as posenc.Sinusoidal(64), or a table; got {checks.describe(source)}")
     table = torch.as_tensor(source).detach()
-    table = table.squeeze(0) if table.ndim == 3 else table
+    table = table.squeeze(0 if len(table) == 1 else 1) if table.ndim == 3 else table
     if table.ndim != 2 or not table.numel():
         raise ValueError(f"a table must have shape (length, dim) and not be empty, but got {tuple(table.shape)}")
     return table

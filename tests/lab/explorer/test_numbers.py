@@ -52,16 +52,16 @@ def test_context_vectors(visit, causal):
 
 
 def test_the_index_and_the_counter(visit):
-    page = visit("index=4&count=22")
+    page = visit("index=10&count=22")
     lion, tiger = (posenc.IndexColumn()(x[None], offset=9)[0] for x in embeddings(page, ["lion", "tiger"], 8))
     assert slot(page, "index-readout", "index") == lion[-1] == 10
     agree(slot(page, "index-readout", "similarity"), cosine_similarity(lion, tiger, dim=0))
     assert page.text_content("#counter-readout [data-slot=values]") == ", ".join(reversed(f"{22:05b}"))
 
 
-@pytest.mark.parametrize(("dim", "choice", "base", "cell"), [(64, 4, 1e4, (20, 12)), (256, 2, 100, (255, 31))])
-def test_a_cell_of_the_sinusoid(visit, dim, choice, base, cell):
-    page = visit(f"dim={dim}&base={choice}&length=256&cell={cell[0]},{cell[1]}")
+@pytest.mark.parametrize(("dim", "base", "cell"), [(64, 10000, (20, 12)), (256, 100, (255, 31))])
+def test_a_cell_of_the_sinusoid(visit, dim, base, cell):
+    page = visit(f"dim={dim}&base={base}&length=256&cell={cell[0]},{cell[1]}")
     pe = posenc.Sinusoidal(dim, base=base)
     table = pe.table(256, **FLOAT64)
     agree(slot(page, "cell-formula", "value"), table[cell])
@@ -119,7 +119,7 @@ def test_a_model_with_another_scheme_and_its_answers_on_the_page(visit):
 
 
 def test_bfloat16_angles(visit):
-    page = visit("start=7")
+    page = visit("start=4096")
     pe = posenc.Sinusoidal(32)
     angles = (torch.arange(4096, 4128).bfloat16()[:, None] * pe.frequencies().bfloat16()).double()
     rounded = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)

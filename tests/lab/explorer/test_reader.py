@@ -54,6 +54,29 @@ def test_words_swap_by_keyboard_and_keep_the_focus(visit):
     assert sorted(words(page)) == sorted(explorer.SENTENCE.split())
 
 
+def test_swapping_equal_words_moves_nothing(visit):
+    page = visit("sentence=dog+bites+dog&causal=true")
+    assert set(page.locator(".vectors td:last-child").all_text_contents()) == {"0.000"}
+
+
+def test_an_edit_keeps_the_typed_order_and_drops_a_picked_word(visit):
+    page = visit()
+    page.click("#restore")
+    page.locator("#words button").first.click()
+    page.fill("[name=sentence]", "האריה הורג את הנמר")
+    assert words(page)[0] == "האריה"
+    assert page.locator("#words [aria-pressed=true]").count() == 0
+    first, second = (button.bounding_box()["x"] for button in page.locator("#words button").all()[:2])
+    assert first > second
+
+
+def test_another_model_runs_with_its_own_scheme_and_labels_its_answers(visit):
+    page = visit("swap=none")
+    page.get_by_text("RoPE", exact=True).first.click()
+    assert "30 of 30" in settled(page).inner_text("#answers-readout")
+    assert page.get_by_role("img", name="2: l, answered a, right", exact=True).count() == 1
+
+
 def test_a_cell_is_chosen_by_pointer_or_by_arrows(visit):
     page = visit("dim=10&length=10")
     chosen = page.locator("#cell-formula :is([data-slot=position], [data-slot=channel])")
@@ -75,7 +98,9 @@ def test_the_address_brings_a_view_back(visit):
     page.select_option("[name=theme]", "dark")
     page.get_by_text("RoPE", exact=True).first.click()
     page.press("[name=reach]", "End")
-    page.wait_for_url("**reach=128**")
+    page.press("[name=base]", "Home")
+    page.press("[name=reach]", "ArrowLeft")
+    page.wait_for_url("**base=2&**reach=127**")
     again = visit(page.url.partition("#")[2])
     assert again.inner_text("main") == settled(page).inner_text("main")
     assert again.evaluate(PICTURES) == page.evaluate(PICTURES)
@@ -105,7 +130,14 @@ def test_markup_and_any_script_show_as_typed(visit, tmp_path):
         assert page.locator("#sums bdi").all_text_contents() == MARKUP.split()
         assert page.locator("img").count() == 0
     typed.fill("[name=text]", "<b>獅👩‍👩‍👧")
-    assert settled(typed).locator("#answers bdi:first-child").all_text_contents()[:6] == ["<", "b", ">", "獅", "👩‍👩‍👧", "<"]
+    assert settled(typed).locator("#answers bdi:first-child").all_text_contents()[:6] == [
+        "<",
+        "b",
+        ">",
+        "獅",
+        "👩‍👩‍👧",
+        "<",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,13 @@ import { axes } from "explorer/chart.js";
 import { data } from "explorer/data.js";
 import { fill, fixed, html, percent, setText } from "explorer/dom.js";
 import { cell, heatmap } from "explorer/heatmap.js";
-import { watch } from "explorer/state.js";
+import { set, watch } from "explorer/state.js";
 import { run } from "explorer/transformer.js";
 import { argmax, range, sum } from "explorer/vectors.js";
 
 const { lag, longest, trainedLength } = data;
 const segmenter = new Intl.Segmenter();
-const tiles = range(longest).map(() => html("span", {}, html("bdi"), html("bdi")));
+const tiles = range(longest).map(() => html("span", { role: "img" }, html("bdi"), html("bdi")));
 let latest = {};
 
 /** Each distinct character takes the next id, so any script works. A short text is repeated. */
@@ -60,6 +60,8 @@ function drawAnswers(state) {
     tile.className = `${outcome} ${place < trainedLength ? "" : "beyond"}`;
     setText(tile.firstChild, shown(ids[place]));
     setText(tile.lastChild, isAsked ? shown(said[place]) : "·");
+    const answer = isAsked ? `answered ${shown(said[place])}, ${outcome}` : "no answer";
+    tile.ariaLabel = `${place}: ${shown(ids[place])}, ${answer}`;
   }
   fill("text-message", message);
 
@@ -104,7 +106,11 @@ function drawAttention(state) {
   const weight = weights[query]?.[key];
   const name = `Layer ${Math.floor(head / data.heads)}, head ${head % data.heads}`;
   const found = weight === undefined ? `does not see key ${key}` : `gives key ${key} a weight of ${fixed(weight, 3)}`;
-  fill("attention-readout", `${name}: query ${query} ${found}.`);
+  const hasRun = query < weights.length;
+  fill(
+    "attention-readout",
+    hasRun ? `${name}: query ${query} ${found}.` : `The model did not run at position ${query}.`,
+  );
 }
 
 function drawAccuracy({ model, reach }) {
@@ -135,5 +141,6 @@ function showNote(state) {
 
 export function addModels() {
   fill("answers", tiles);
+  for (const choice of document.getElementsByName("model")) choice.addEventListener("input", () => set("swap", "own"));
   for (const draw of [drawAnswers, drawAttention, drawAccuracy, showNote]) watch("trained", draw);
 }

@@ -9,12 +9,25 @@ import { get, set, watch } from "explorer/state.js";
 import { add, distance, range } from "explorer/vectors.js";
 
 const DIM = 8;
+const [sentenceInput] = document.getElementsByName("sentence");
 
-/** The typed index of the word at each place. Whatever is no permutation of these words stands for their reversal. */
+/** The typed index of the word at each place. What is neither "typed" nor a permutation stands for the reversal. */
 function permutation(text, count) {
+  if (text === "typed") return range(count);
   const order = text.split(",").map(Number);
   const isWhole = order.length === count && range(count).every((index) => order.includes(index));
   return isWhole ? order : range(count).reverse();
+}
+
+/** Equal words cannot be told apart, so the second "the" of one order is the second "the" of the other. */
+function placeOf(index, words, reordered) {
+  const earlier = words.slice(0, index).filter((word) => word === words[index]).length;
+  return range(words.length).filter((place) => reordered[place] === words[index])[earlier];
+}
+
+function reorder(order) {
+  set("picked", "");
+  set("order", order);
 }
 
 function contextVectors(words, hasPositions, causal) {
@@ -32,13 +45,13 @@ function drawWords(state) {
     const button = html("button", { type: "button", "aria-pressed": place === picked }, html("bdi", {}, words[index]));
     button.onclick = () => {
       if (!(picked in order)) return set("picked", place);
-      set("order", order.with(place, order[picked]).with(picked, index));
-      set("picked", "");
+      reorder(order.with(place, order[picked]).with(picked, index));
     };
     return button;
   });
   fill("sentence-message", message);
   fill("words", buttons);
+  byId("words").dir = sentenceInput.matches(":dir(rtl)") ? "rtl" : "ltr";
   buttons[focused]?.focus();
 }
 
@@ -58,7 +71,7 @@ function drawVectors(state) {
     const before = contextVectors(words, hasPositions, state.causal);
     const after = contextVectors(reordered, hasPositions, state.causal);
     const rows = words.map((word, index) => {
-      const moved = after[order.indexOf(index)];
+      const moved = after[placeOf(index, words, reordered)];
       const length = distance(before[index], moved);
       const number = html("td", { class: length < 1e-9 ? "still" : "moved" }, fixed(length, 3));
       return html(
@@ -83,15 +96,17 @@ function verdict(words, reordered, causal) {
   return "Without positions, no vector moves. With them, the two orders are different sentences.";
 }
 
-function shuffled(count) {
-  const keys = range(count).map(() => Math.random());
-  return range(count).sort((a, b) => keys[a] - keys[b]);
+function shuffled(order) {
+  const keys = order.map(() => Math.random());
+  const other = order.toSorted((a, b) => keys[a] - keys[b]);
+  return order.length > 1 && String(other) === String(order) ? shuffled(order) : other;
 }
 
 export function addOrder() {
-  const count = () => read(get("sentence")).words.length;
-  byId("reverse").onclick = () => set("order", permutation(get("order"), count()).reverse());
-  byId("shuffle").onclick = () => set("order", shuffled(count()));
-  byId("restore").onclick = () => set("order", range(count()));
+  const current = () => permutation(get("order"), read(get("sentence")).words.length);
+  byId("reverse").onclick = () => reorder(current().reverse());
+  byId("shuffle").onclick = () => reorder(shuffled(current()));
+  byId("restore").onclick = () => reorder("typed");
+  sentenceInput.addEventListener("input", () => set("picked", ""));
   for (const draw of [drawWords, drawVectors]) watch("problem", draw);
 }

@@ -11,17 +11,17 @@ const readers = new Map(names.map((name) => [name, new Set()])); // the views th
 let section = "";
 let saving;
 
+/** A slider with `data-values` picks from that list. */
 function text(name) {
   const control = form.elements.namedItem(name);
-  return control.type === "checkbox" ? String(control.checked) : control.value;
+  if (control.type === "checkbox") return String(control.checked);
+  return control.dataset?.values?.split(" ")[control.value] ?? control.value;
 }
 
-/** A slider with `data-values` picks from that list. */
 export function get(name) {
   const control = form.elements.namedItem(name);
   if (control.type === "checkbox") return control.checked;
-  if (control.type !== "range") return control.value;
-  return Number(control.dataset.values?.split(" ")[control.value] ?? control.value);
+  return control.type === "range" ? Number(text(name)) : control.value;
 }
 
 export function set(name, value) {
@@ -44,6 +44,8 @@ export function watch(sectionId, draw) {
 function assign(name, value) {
   const control = form.elements.namedItem(name);
   if (control.type === "checkbox") control.checked = value === "true";
+  else if (control.dataset?.values)
+    control.value = control.dataset.values.split(" ").findLastIndex((x) => +x <= +value);
   else control.value = value;
   if (control.selectedIndex < 0) control.value = defaults.get(name);
   if (control.type !== "range") return;
@@ -83,7 +85,7 @@ export function start(addViews) {
 
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", ({ target }) => {
-    if (target.type === "range") assign(target.name, target.value);
+    if (target.type === "range") assign(target.name, text(target.name));
     changed(target.name);
   });
   addEventListener("hashchange", () => {
