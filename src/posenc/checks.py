@@ -69,6 +69,12 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def sign(name: str, value: Any) -> int:
+    if integer(name, value) not in (1, -1):
+        raise ValueError(f"{name} must be 1 or -1, but got {value}")
+    return int(value)
+
+
 def choice(name: str, value: Choice, options: Any) -> Choice:
     """`options` is a `Literal` or a collection of names."""
     names = get_args(options) or tuple(options)
@@ -126,6 +132,28 @@ def input_width(x: Tensor, dim: int, name: str = "x", option: str = "dim") -> No
             f"{name} has width {found} but this encoding was built with {option}={dim}; "
             f"pass {option}={found} or project {name} first"
         )
+
+
+def shape(name: str, value: Any, wanted: tuple[int, ...], what: str) -> Tensor:
+    """A checkpoint's tensor, which `what` needs in this shape."""
+    if floats(name, value).shape != wanted:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, but {what} needs {wanted}")
+    return value  # type: ignore[no-any-return]
+
+
+def head_dim(given: int | None, dim: int, num_heads: int) -> int:
+    """By default `dim / num_heads`."""
+    if given is None and dim % num_heads:
+        raise ValueError(f"dim={dim} is no multiple of num_heads={num_heads}; pass head_dim")
+    return dim // num_heads if given is None else width("head_dim", given)
+
+
+def heads(q: Any, what: str, *, num_heads: int | None = None, head_dim: int | None = None) -> None:
+    """That the queries have the heads and width that `what` was built for."""
+    found = tuple(floats("q", q).shape)
+    if len(found) != 4 or (num_heads or found[1]) != found[1] or (head_dim or found[3]) != found[3]:
+        wanted = f"(batch, {num_heads or 'heads'}, seq, {head_dim or 'head_dim'})"
+        raise ValueError(f"q has shape {found}, but this {what} was built for {wanted}")
 
 
 def returned(method: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,20 @@ from torch.types import Device
 
 from posenc import checks
 
-__all__ = ["from_documents", "from_lengths", "from_mask", "grid", "multimodal", "normalized"]
+__all__ = [
+    "cogvideox",
+    "dinov3",
+    "eva02",
+    "from_documents",
+    "from_lengths",
+    "from_mask",
+    "grid",
+    "llama4_vision",
+    "multimodal",
+    "normalized",
+    "qwen_image",
+    "sam",
+]
 
 
 def from_mask(mask: Tensor) -> Tensor:
@@ -99,7 +113,9 @@ def normalized(mask: Tensor) -> Tensor:
     return torch.stack(shares, -1).flatten(1, -2) * math.tau
 
 
-def multimodal(segments: Sequence[int | Sequence[int]], *, device: Device = None) -> Tensor:
+def multimodal(
+    segments: Sequence[int | Sequence[int]], *, time_step: float | Sequence[float] = 1, device: Device = None
+) -> Tensor:
     """The `(frame, row, column)` coordinates of a sequence that mixes text and images, as Qwen2-VL counts them.
 
     A text token has one number on all three axes. Each segment starts one past the highest coordinate before it.
@@ -107,22 +123,106 @@ def multimodal(segments: Sequence[int | Sequence[int]], *, device: Device = None
     Args:
         segments: a count of text tokens, an image's `(height, width)` or a video's `(frames, height, width)`, measured
             in tokens after patch merging.
+        time_step: how far apart a video's frames are, for all videos or for each. Times are rounded down. In Qwen2.5-VL
+            it is `tokens_per_second * second_per_grid_t`.
 
     Examples:
         >>> multimodal([1, (1, 2), 1]).tolist()
         [[0, 0, 0], [1, 1, 1], [1, 1, 2], [3, 3, 3]]
     """
+    segments = list(segments)
+    videos = sum(isinstance(segment, Sequence) and len(segment) == 3 for segment in segments)
+    given: Any = time_step.tolist() if hasattr(time_step, "tolist") else time_step
+    steps = list(given) if isinstance(given, Sequence) else [given] * videos
+    if len(steps) != videos:
+        raise ValueError(f"time_step has {len(steps)} numbers, but there are {videos} videos; give one, or one each")
     parts, start = [torch.empty(0, 3, dtype=torch.int64, device=device)], 0
     for segment in segments:
         if not isinstance(segment, Sequence):
             cells, extent = grid(segment, device=device).expand(-1, 3), segment
         elif len(segment) in (2, 3):
             cells, extent = grid(*(1, *segment)[-3:], device=device), max(segment) if all(segment) else 0
+            step = checks.number("time_step", steps.pop(0), least=0) if len(segment) == 3 else 1
+            if step != 1 and extent:
+                times = (torch.arange(segment[0], dtype=torch.float32, device="cpu") * step).long()
+                cells[:, 0] = times.to(cells.device)[cells[:, 0]]
+                extent = max(int(times[-1]) + 1, *segment[1:])
         else:
             raise ValueError(f"a segment is a token count, (height, width) or (frames, height, width), not {segment}")
         parts.append(cells + start)
         start += extent
     return torch.cat(parts)
+
+
+def dinov3(height: int, width: int, *, prefix_tokens: int = 5, device: Device = None) -> Tensor:
+    """The centres of the patches, from −2π to 2π. The class token and registers come first, at 0: unrotated."""
+    return _after_zeros((2 * _centres(height, width, device) - 1) * math.tau, prefix_tokens)
+
+
+def eva02(height: int, width: int, *, trained: int = 16, prefix_tokens: int = 1, device: Device = None) -> Tensor:
+    """Rows and columns, scaled to the side of the grid in pretraining. The class token comes first, at 0."""
+    cells = grid(height, width, device=device).float() * checks.integer("trained", trained, 1)
+    return _after_zeros(cells / cells.new_tensor([height, width]), prefix_tokens)
+
+
+def llama4_vision(height: int, width: int, *, device: Device = None) -> Tensor:
+    """Rows and columns counted from 1. The class token comes last, at 0.
+
+    Examples:
+        >>> llama4_vision(1, 2).tolist()
+        [[1, 1], [1, 2], [0, 0]]
+    """
+    return torch.nn.functional.pad(grid(height, width, device=device) + 1, (0, 0, 0, 1))
+
+
+def cogvideox(
+    frames: int, height: int, width: int, *, crop: Sequence[Sequence[float]], device: Device = None
+) -> Tensor:
+    """CogVideoX 1.0's rows and columns, spread over `((top, left), (bottom, right))`. Version 1.5 takes `grid`."""
+    cells = grid(frames, height, width, device=device).float()
+    corners = torch.tensor(crop, dtype=torch.float32, device=device)
+    if corners.shape != (2, 2):
+        raise ValueError(f"crop must be ((top, left), (bottom, right)), but got {crop}")
+    sizes = cells.new_tensor([height, width])
+    first, last = corners[0], corners[1] * (sizes - 1) / sizes
+    cells[:, 1:] = first + cells[:, 1:] * (last - first) / (sizes - 1).clamp(min=1)
+    return cells
+
+
+def qwen_image(images: Sequence[Sequence[int]], text_tokens: int = 0, *, device: Device = None) -> Tensor:
+    """The text, and then each `(frames, height, width)`, centred on 0. Image `n` starts at frame `n`.
+
+    Examples:
+        >>> qwen_image([(1, 1, 2)], text_tokens=1).tolist()
+        [[1, 1, 1], [0, -1, -1], [0, -1, 0]]
+    """
+    if not images or any(not isinstance(image, Sequence) or len(image) != 3 for image in images):
+        raise ValueError(f"images must be a list of (frames, height, width), but got {images}")
+    start = max(max(height, width) // 2 for _, height, width in images)
+    parts = [grid(text_tokens, device=device).expand(-1, 3) + start]
+    for index, (frames, height, width) in enumerate(images):
+        cells = grid(frames, height, width, device=device)
+        parts.append(cells + cells.new_tensor([index, -math.ceil(height / 2), -math.ceil(width / 2)]))
+    return torch.cat(parts)
+
+
+def sam(height: int, width: int, *, device: Device = None) -> Tensor:
+    """The centres of the cells, from 0 to 1, for SAM's `FourierFeatures`. Like its points they are `(x, y)`.
+
+    Examples:
+        >>> sam(1, 2).tolist()
+        [[0.25, 0.5], [0.75, 0.5]]
+    """
+    return _centres(height, width, device).flip(-1)
+
+
+def _centres(height: int, width: int, device: Device) -> Tensor:
+    cells = grid(height, width, device=device).float()
+    return (cells + 0.5) / cells.new_tensor([height, width])
+
+
+def _after_zeros(coordinates: Tensor, count: int) -> Tensor:
+    return torch.nn.functional.pad(coordinates, (0, 0, checks.integer("prefix_tokens", count, 0), 0))
 
 
 def _real_tokens(mask: Tensor) -> Tensor:

@@ -52,6 +52,12 @@ def autocasting() -> bool:
     return _C._is_any_autocast_enabled()
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Turn autocast off on the device of `x`, since it would lower a matmul in a formula to 16 bits."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
+
+
 def watched() -> bool:
     """Whether anything at all looks at the operations that run."""
     return transformed() or _C._len_torch_dispatch_stack() > 0

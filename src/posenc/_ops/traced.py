@@ -26,7 +26,7 @@ def rotate(xs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: in
         return eager.rotated(
             xs, eager.factors(source, length, interleaved, xs[0], seq_axis), interleaved, is_watched=True
         )
-    if not inverse and isinstance(source, Angles) and _is_compiled(source):
+    if isinstance(source, Angles) and _is_compiled(source):
         pairs = source.turns.shape[-1]
         found = compiled.rows(source, length, Channels("cos_sin", 2 * pairs, dtype), xs[0].device)
         cos, sin = found[..., :pairs], found[..., pairs:]

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.types import Device
 
 from posenc import checks, functional
-from posenc.encodings.base import Encoding, without_autocast
-from posenc.functional import Offset
+from posenc.encodings.base import Encoding
+from posenc.functional import Offset, without_autocast
 
 
 class Additive(Encoding):

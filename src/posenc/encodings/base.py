@@ -1,8 +1,7 @@
 """The interface that every scheme shares."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from posenc import checks, functional
 from posenc._ops.attention import Formula
 from posenc._ops.constant import CPU, Constant
 from posenc._ops.torch_compat import ConvertedModule
-from posenc.functional import Frequencies, Offset, Waves
+from posenc.functional import Frequencies, Lookup, Offset, Waves
 
 #: The attributes that pickles of release 0.1.0 hold under other names.
 _RENAMED = {"_home": "_device_anchor", "_wide": "_slopes_float64", "_narrow": "_slopes_float32"}
@@ -77,6 +76,7 @@ class Encoding(ConvertedModule):
         q_documents: Tensor | None = None,
         window: int | None = None,
         bias: Tensor | None = None,
+        lookups: Sequence[Lookup] = (),
     ) -> Tensor:
         """`softmax(q·kᵀ · scale + bias) · v`. Without `q_positions` the queries are the last of the keys.
 
@@ -94,16 +94,18 @@ class Encoding(ConvertedModule):
             scale: by default `1 / √head_dim`.
             dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
             q_positions: one for each query, for a preallocated or ring cache. There may then be more queries than keys.
-                A scheme for grids takes plain numbers with it, not coordinates, here and in `positions`.
+                A grid scheme that acts before `attend` takes plain numbers with it, here and in `positions`.
             q_documents: one id for each query; by default that of its own key.
             window: let a query see only the keys at a distance below this, on either side.
             bias: floats to add to the scores, which broadcast to `(batch, heads, queries, keys)` as in SDPA.
+            lookups: terms that depend on the queries or keys too; see `functional.Lookup`.
         """
         if self.axes and q_positions is None:
             positions = None  # coordinates give neither an order nor a distance
         return functional.attend(
             q, k, v, positions, bias=self._bias_for(q), dense_bias=bias, causal=causal, mask=mask, documents=documents,
             scale=scale, dropout=dropout, q_positions=q_positions, q_documents=q_documents, window=window,
+            lookups=lookups,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
@@ -209,12 +211,6 @@ class Encoding(ConvertedModule):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._device_anchor = _anchor_like(self._device_anchor)  # torch.load's map_location may have made it meta
         self._place_constants()
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """Autocast would lower a matmul in a subclass's formula to 16 bits."""
-    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _anchor_like(x: Tensor) -> Tensor:

@@ -78,14 +78,17 @@ class Learned(Additive):
         """A module with a trainable copy of a `(start + max_length, dim)` table."""
         length, dim = check_table(weight, start), weight.shape[1]
         new = cls(length, dim, start=start, input_scale=input_scale, dropout=dropout, seq_dim=seq_dim, device="meta")
-        new.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+        new.weight = copy_of(weight)
         return new
 
-    def resized(self, max_length: int, method: Method = "interpolate") -> "Learned":
+    def resized(self, max_length: int, method: Method = "interpolate", keep: int = 0) -> "Learned":
         """A new module for `max_length` positions, with a table of its own and the reserved rows unchanged.
 
         `"interpolate"` stretches the table linearly. `"append"` keeps every row and adds untrained ones, made as `init`
         says. Either needs fine-tuning to work as well as before.
+
+        Args:
+            keep: interpolate only after so many positions, which are the best trained; 20 in Long-CLIP.
 
         Examples:
             >>> Learned(512, 64).resized(2048)
@@ -96,7 +99,7 @@ class Learned(Additive):
         options: dict[str, Any] = self.get_options() | {"max_length": max_length}
         new = Learned(**options, device=old.device if append else "meta", dtype=old.dtype)
         if not append:
-            new.weight = nn.Parameter(functional.resize_table(old, max_length, start=self.start))
+            new.weight = nn.Parameter(functional.resize_table(old, max_length, start=self.start, keep=keep))
         elif max_length < self.max_length:
             raise ValueError(f'"append" cannot shrink max_length from {self.max_length} to {max_length}; interpolate')
         else:
@@ -129,6 +132,10 @@ class Learned(Additive):
         """The rows of these integer positions, `positions.shape + (dim,)`."""
         found = functional.rows(positions, self.weight, start=self.start)
         return found.to(checks.float_dtype(dtype or found.dtype))
+
+
+def copy_of(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
 
 
 def new_table(rows: int, columns: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:

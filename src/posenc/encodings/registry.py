@@ -9,11 +9,15 @@ from typing import Any
 from posenc import checks
 from posenc.encodings.alibi import ALiBi
 from posenc.encodings.base import Encoding
+from posenc.encodings.disentangled import Disentangled
 from posenc.encodings.index_column import IndexColumn
 from posenc.encodings.learned import Learned
+from posenc.encodings.query_temperature import QueryTemperature
 from posenc.encodings.rotary import Rotary
+from posenc.encodings.shaw_bias import ShawBias
 from posenc.encodings.sinusoidal import Sinusoidal
 from posenc.encodings.t5_bias import T5Bias
+from posenc.encodings.transformer_xl import TransformerXL
 
 #: The schemes that `order` and `compare` use by default.
 SCHEMES: tuple[str, ...] = ("none", "index", "sinusoidal", "learned", "rotary", "alibi", "t5")
@@ -73,9 +77,10 @@ def build(
     """Make a scheme for a model. The named arguments describe the model, and the scheme uses those it needs.
 
     Args:
-        name: none, index, sinusoidal, learned, rotary, alibi, t5, or a name given to `register`.
+        name: none, index, sinusoidal, learned, rotary, alibi, t5, shaw, transformer-xl, disentangled, temperature, or
+            a name given to `register`.
         head_dim: by default `dim / num_heads`.
-        max_length: required by `"learned"`.
+        max_length: required by `"learned"`. It is also the default `length` of `"temperature"`.
         causal: required by `"t5"`.
         options: passed on to the scheme's class or factory.
 
@@ -102,7 +107,7 @@ def _register_class(name: str, scheme: type[Encoding], *needs: str) -> None:
         known = [option for option in inspect.signature(scheme.__init__).parameters if option not in arguments][1:]
         if unknown := [option for option in options if option not in known]:
             raise TypeError(f"the {name} scheme has no option {unknown[0]}; it has {', '.join(known) or 'none'}")
-        if arguments.get("head_dim", 0) % 2 and not options.keys() & {"rotary_dim", "frequencies"}:
+        if scheme is Rotary and arguments["head_dim"] % 2 and not options.keys() & {"rotary_dim", "frequencies"}:
             raise ValueError(
                 f"rotary turns channels in pairs, but each head has {model.head_dim}; "
                 f"use an even width for each, as with dim={model.num_heads * (arguments['head_dim'] + 1)}"
@@ -112,6 +117,11 @@ def _register_class(name: str, scheme: type[Encoding], *needs: str) -> None:
     register(name, factory)
 
 
+def _temperature(model: ModelSpec, **options: Any) -> Encoding:
+    default: dict[str, Any] = {} if model.max_length is None else {"length": model.max_length}
+    return QueryTemperature(**default | options)
+
+
 _register_class("none", Encoding)
 _register_class("index", IndexColumn)
 _register_class("sinusoidal", Sinusoidal, "dim")
@@ -119,3 +129,7 @@ _register_class("learned", Learned, "max_length", "dim")
 _register_class("rotary", Rotary, "head_dim")
 _register_class("alibi", ALiBi, "num_heads")
 _register_class("t5", T5Bias, "num_heads", "causal")
+_register_class("shaw", ShawBias, "head_dim")
+_register_class("transformer-xl", TransformerXL, "dim", "num_heads", "head_dim")
+_register_class("disentangled", Disentangled, "dim", "num_heads", "head_dim")
+register("temperature", _temperature)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from posenc import checks, functional
-from posenc.encodings.base import Encoding, without_autocast
-from posenc.functional import Frequencies, Matrix, Offset, PairLayout
+from posenc.encodings.base import Encoding
+from posenc.functional import Channels, Frequencies, Matrix, Offset, PairLayout, without_autocast
 
 
 class RotaryBase(Encoding):
@@ -17,10 +17,13 @@ class RotaryBase(Encoding):
     One whose angles are learned, or are not linear in position, overrides `cos_sin` too, with one value a pair.
 
     Args:
-        head_dim: the width of the input, `(batch, heads, seq, head_dim)`. Channels after the pairs pass through.
+        head_dim: the width of the input, `(batch, heads, seq, head_dim)`. Channels that no pair covers pass through.
         frequencies: radians per position for each pair, or an axes × pairs matrix where positions are coordinates.
         layout: of `n` pairs, pair `k` is channels `(k, k + n)` as in Llama and GPT-NeoX, or `(2k, 2k+1)` as in GPT-J.
         seq_dim: the axis of the tokens; 1 for `(batch, seq, heads, head_dim)`.
+        channels: whether the pairs are the first channels of a head, or the last as in DeepSeek.
+        direction: −1 turns the other way, which undoes a rotation.
+        attention_factor: multiplies the rotated channels, in place of the factor of a scaling rule.
 
     Examples:
         >>> class Harmonic(RotaryBase):
@@ -33,6 +36,8 @@ class RotaryBase(Encoding):
     head_dim: int
     layout: PairLayout
     seq_dim: int
+    channels: Channels = "first"  # pickles of release 0.1.0 lack these two
+    direction: int = 1
     _frequencies: Frequencies
 
     def __init__(
@@ -42,12 +47,17 @@ class RotaryBase(Encoding):
         *,
         layout: PairLayout = "half",
         seq_dim: int = -2,
+        channels: Channels = "first",
+        direction: int = 1,
+        attention_factor: float | None = None,
     ) -> None:
         super().__init__()
         if isinstance(frequencies, Tensor) and frequencies.is_meta:
             frequencies = self._rebuilt_on_cpu("frequencies")._frequencies
         if not isinstance(frequencies, Frequencies):
             frequencies = Frequencies(frequencies)
+        if attention_factor is not None:
+            frequencies = frequencies.with_gain(attention_factor)
         if 2 * frequencies.pairs > checks.width("head_dim", head_dim):
             raise ValueError(f"{frequencies.pairs} pairs of channels do not fit head_dim={head_dim}; rotate fewer")
         self.register_constant("_frequencies", frequencies)
@@ -56,6 +66,9 @@ class RotaryBase(Encoding):
             axes=frequencies.axes,
             layout=checks.choice("layout", layout, PairLayout),
             seq_dim=checks.integer("seq_dim", seq_dim),
+            channels=checks.choice("channels", channels, Channels),
+            direction=checks.sign("direction", direction),
+            attention_factor=None if attention_factor is None else frequencies.gain,
         )
 
     @property
@@ -65,7 +78,7 @@ class RotaryBase(Encoding):
 
     @property
     def attention_factor(self) -> float:
-        """What the scaling rule multiplies the rotated channels by."""
+        """What the rotated channels are multiplied by."""
         return self._frequencies.gain
 
     def frequencies(self, length: int = 0) -> Tensor:
@@ -104,14 +117,36 @@ class RotaryBase(Encoding):
         q, k = self._rotate((q, k), positions, offset, length, inplace)
         return q, k
 
+    def shift(self, k: Tensor, delta: float | Tensor, *, length: int | None = None, inplace: bool = False) -> Tensor:
+        """Move keys that are already rotated, as if their positions had been `delta` higher.
+
+        Unlike a second `rotate`, it does not apply the attention factor again.
+
+        Args:
+            delta: a number, or a tensor that broadcasts to `(batch, seq)`, or on a grid to `(batch, seq, axes)`.
+            length: that which the keys were rotated for. A rule that depends on length requires it.
+            inplace: overwrite `k`, which may be a slice of a cache.
+        """
+        if length is None and self._frequencies.depends_on_length:
+            raise ValueError("these frequencies depend on the length; pass the length= that the keys were rotated for")
+        deltas = functional.token_deltas(k, delta, seq_dim=self.seq_dim, axes=self.axes)
+        return self._rotate((k,), deltas, 0, length, inplace, gain=1.0)[0]
+
     def cos_sin(
         self, positions: Tensor, *, length: int | None = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Angles for `functional.rotate`: a value for each position and pair, attention factor included."""
-        return functional.cos_sin(positions, self._frequencies, length=length, dtype=dtype)
+        """Angles for `functional.rotate`: one for each position and pair, with attention factor and direction."""
+        cos, sin = functional.cos_sin(positions, self._frequencies, length=length, dtype=dtype)
+        return cos, sin if self.direction == 1 else -sin
 
     def _rotate(
-        self, xs: tuple[Tensor, ...], positions: Tensor | None, offset: Offset, length: int | None, inplace: bool
+        self,
+        xs: tuple[Tensor, ...],
+        positions: Tensor | None,
+        offset: Offset,
+        length: int | None,
+        inplace: bool,
+        gain: float | None = None,
     ) -> Sequence[Tensor]:
         if checks.floats("the input", xs[0]).ndim:
             checks.input_width(xs[0], self.head_dim, "the input", "head_dim")
@@ -119,10 +154,12 @@ class RotaryBase(Encoding):
             at = functional.token_positions(xs[0], positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
             with without_autocast(xs[0]):
                 cos, sin = self.cos_sin(at, length=length, dtype=torch.promote_types(xs[0].dtype, torch.float32))
+            if gain is not None:
+                cos, sin = (x * (gain / self.attention_factor) for x in (cos, sin))
             if cos.shape[-1] != self.rotary_dim:  # else it only repeats each value, as transformers' tables do
-                options: dict[str, Any] = {"layout": self.layout, "seq_dim": self.seq_dim, "inplace": inplace}
-                return [functional.rotate(x, cos, sin, **options) for x in xs]
+                options: dict[str, Any] = {"layout": self.layout, "seq_dim": self.seq_dim, "channels": self.channels}
+                return [functional.rotate(x, cos, sin, inplace=inplace, **options) for x in xs]
         return functional.rotary(
-            xs, self._frequencies, positions,
-            offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim, inplace=inplace,
+            xs, self._frequencies, positions, offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim,
+            inplace=inplace, channels=self.channels, direction=self.direction, gain=gain,
         )  # fmt: skip

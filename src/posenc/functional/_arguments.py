@@ -28,6 +28,24 @@ def token_positions(
     return positions[..., 0] if axes is None else positions.expand(-1, -1, axes)
 
 
+def token_deltas(x: Tensor, delta: float | Tensor, *, seq_dim: int = -2, axes: int | None = None) -> Tensor:
+    """How far each token of `x` is to move, in the shape of its positions."""
+    seq_axis = sequence_axis(x, seq_dim)
+    if not isinstance(delta, Tensor):
+        is_whole = not isinstance(delta, float)
+        value = checks.integer("delta", delta) if is_whole else checks.number("delta", delta)
+        wide = torch.float32 if x.is_mps else torch.float64
+        delta = torch.full((), value, dtype=torch.int64 if is_whole else wide, device=x.device)
+    shape = _batch(x, seq_axis), x.shape[seq_axis], *([] if axes is None else [axes])
+    full = checks.positions(delta, "delta")[(None,) * (len(shape) - delta.ndim)]
+    if full.ndim != len(shape) or any(n != 1 and n != wanted for n, wanted in zip(full.shape, shape, strict=True)):
+        raise ValueError(
+            f"delta has shape {tuple(delta.shape)}, which does not broadcast to the positions' {shape}; "
+            "one for each row is delta[:, None]"
+        )
+    return full.expand(-1, *shape[1:])
+
+
 def _add_to_floats(positions: Tensor, offset: int) -> Tensor:
     """The whole parts are added as integers, so that a sum too large for the dtype is seen before it is rounded."""
     rounded = positions.detach().round()

@@ -10,6 +10,7 @@ from posenc._ops import attention
 from posenc._ops.attention import Bias, Call, Formula, masks
 from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import per_token
+from posenc.functional.lookups import Lookup, checked
 
 
 def attend(
@@ -29,6 +30,7 @@ def attend(
     q_documents: Tensor | None = None,
     window: int | None = None,
     dense_bias: Tensor | None = None,
+    lookups: Sequence[Lookup] = (),
 ) -> Tensor:
     """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
 
@@ -38,8 +40,10 @@ def attend(
         dense_bias: the `bias` of `Encoding.attend`.
     """
     has_distances = bias is not None or window is not None
+    if lookups:
+        has_distances = has_distances or any(lookup.k_coordinates is None for lookup in lookups)
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
-    if not is_aligned and mask is None and dense_bias is None and isinstance(q, Tensor) and q.is_nested:
+    if not is_aligned and mask is None and dense_bias is None and isinstance(q, Tensor) and q.is_nested and not lookups:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
     queries, keys = _check_shapes(q, k, v)
     shift, by_position = keys - queries, q_positions is not None
@@ -82,9 +86,11 @@ def attend(
         q_documents,
         documents,
         None if mask is None else _four_axes(mask, q, k),
-        None if dense_bias is None else _broadcast(dense_bias, q, k),
+        None if dense_bias is None else broadcast_bias(dense_bias, q, k),
         bias if bias is None or isinstance(bias, Formula) else Formula(bias, listed=tuple(weights)),
     )
+    if lookups:
+        call.lookups = tuple(checked(lookup, call) for lookup in lookups)
     return attention.attend(call)
 
 
@@ -109,7 +115,8 @@ def _documents_at(q_positions: Tensor, positions: Tensor, documents: Tensor) -> 
     return documents.expand(rows, -1).gather(1, own.expand(rows, -1))
 
 
-def _broadcast(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def broadcast_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Check a dense bias against the queries and keys, and give it the four axes of their scores."""
     if checks.tensor("bias", bias).dtype == torch.bool:
         raise TypeError("bias must be floats to add to the scores, but has dtype torch.bool; pass it as mask")
     shape = *q.shape[:3], k.shape[2]

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 
+import torch
 from torch import Tensor
 
 from posenc import checks
@@ -51,3 +52,28 @@ def t5_bias(distances: Tensor, weight: Tensor, buckets: Tensor) -> Tensor:
     index = checks.integers("positions", distances).clamp(-reach, reach) + reach
     found = buckets.index_select(0, index.flatten())
     return weight.T.contiguous().gather(1, found.expand(weight.shape[1], -1)).view(weight.shape[1], *distances.shape)
+
+
+def deberta_buckets(buckets: int = 256, max_distance: int | None = 512) -> list[int]:
+    """DeBERTa's row for each distance from `−reach` to `reach`, beyond which it does not change.
+
+    Half the buckets on each side hold one distance, and the others widen up to `max_distance`. Without that, all hold
+    one. The rows count the query's position minus the key's, so they fall.
+
+    Examples:
+        >>> deberta_buckets(4, 5)
+        [7, 7, 7, 6, 5, 4, 3, 2, 1, 1, 0]
+    """
+    buckets = checks.width("buckets", buckets)
+    if max_distance is None:
+        return [min(row, 2 * buckets - 1) for row in range(2 * buckets, -1, -1)]
+    exact = buckets // 2
+    if buckets % 2:
+        raise ValueError(f"buckets must be even, but got {buckets}")
+    reach = checks.integer("max_distance", max_distance, exact + 2, checks.MAX_WIDTH)
+    gaps = torch.arange(reach, -reach - 1, -1, device="cpu")
+    # In float32, since DeBERTa's rounding decides where a bucket ends.
+    widest = torch.tensor((reach - 1) / exact, dtype=torch.float32, device="cpu")
+    far = exact + ((gaps.abs().float() / exact).log() / widest.log() * (exact - 1)).ceil()
+    signed = torch.where(gaps.abs() <= exact, gaps, gaps.sign() * far)
+    return (signed.long() + buckets).clamp(0, 2 * buckets - 1).tolist()

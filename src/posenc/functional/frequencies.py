@@ -1,5 +1,6 @@
 """Rotary frequencies as values, including those that depend on the length of the sequence."""
 
+import copy
 import math
 from collections.abc import Sequence
 from decimal import Decimal
@@ -31,6 +32,8 @@ class Frequencies:
         >>> Frequencies.from_base(4).values()
         tensor([1.0000, 0.0100], dtype=torch.float64)
     """
+
+    depends_on_length = False
 
     def __init__(self, values: Tensor | Sequence[float | Decimal] | Matrix, *, gain: float = 1.0) -> None:
         if isinstance(values, Tensor) and values.requires_grad:
@@ -69,6 +72,12 @@ class Frequencies:
             return _ByUsersRule(dim, base, rule)
         return Frequencies(rule.frequencies(dim, base), gain=rule.gain)
 
+    def with_gain(self, gain: float) -> "Frequencies":
+        """A copy with another attention factor."""
+        new = copy.copy(self)
+        new.gain = checks.number("attention_factor", gain, above=0)
+        return new
+
     def values(self, length: int = 0) -> Tensor:
         """The frequencies in float64, on the CPU, for a sequence of `length` tokens."""
         turns = self.select(self.turns.master, None, 0, 0, checks.integer("length", length, 0))
@@ -90,6 +99,8 @@ class Frequencies:
 
 class _ByLength(Frequencies):
     """Under `DynamicNTK` or `LongRoPE`."""
+
+    depends_on_length = True
 
     def __init__(self, dim: int, base: float, rule: Any) -> None:
         super().__init__(rule.frequencies(dim, base, 1), gain=rule.gain)

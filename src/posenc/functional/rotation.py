@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import dispatch, shortcuts
+from posenc._ops import dispatch, reference, shortcuts
 from posenc._ops.angles import Source, Tables
 from posenc._ops.memory import overlap
 from posenc._ops.torch_compat import tracer
@@ -23,6 +23,7 @@ from posenc.functional._arguments import (
 from posenc.functional.frequencies import Frequencies
 
 PairLayout = Literal["half", "interleaved"]
+Channels = Literal["first", "last"]
 
 
 def rotary(
@@ -35,13 +36,20 @@ def rotary(
     layout: PairLayout = "half",
     seq_dim: int = -2,
     inplace: bool = False,
+    channels: Channels = "first",
+    direction: int = 1,
+    gain: float | None = None,
 ) -> Sequence[Tensor]:
-    """Rotate `(x,)` or `(q, k)` in one kernel call that computes the angles as it goes. See `Rotary`."""
+    """Rotate `(x,)` or `(q, k)` in one kernel call that computes the angles as it goes. See `Rotary`.
+
+    `gain` replaces the attention factor of `frequencies`.
+    """
     if not isinstance(xs, (tuple, list)) or not 1 <= len(xs) <= 2:
         raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {checks.describe(xs)}")
-    if type(frequencies) is Frequencies and frequencies.axes is None and length is None and inplace is False:
-        turns, gain = frequencies.turns, frequencies.gain
-        found = shortcuts.rotate(xs, turns.key, frequencies.pairs, gain, layout, positions, offset, seq_dim)
+    is_usual = length is None and inplace is False and channels == "first" and direction == 1 and gain is None
+    if is_usual and type(frequencies) is Frequencies and frequencies.axes is None:
+        key = frequencies.turns.key
+        found = shortcuts.rotate(xs, key, frequencies.pairs, frequencies.gain, layout, positions, offset, seq_dim)
         if found is not None:
             return found
     x = xs[0]
@@ -54,7 +62,9 @@ def rotary(
     if positions is not None and len(xs) == 2 and positions.shape[0] != 1:
         per_token("positions", positions, xs[1], seq_axis, True)
     angles = frequencies.angles(x, positions, offset, x.shape[seq_axis], _length(length))
-    return _rotate(xs, angles, frequencies.pairs, layout, seq_axis, inplace)
+    if gain is not None:
+        angles = angles._replace(gain=checks.number("gain", gain, above=0))
+    return _rotate(xs, angles, frequencies.pairs, layout, seq_axis, inplace, channels, direction)
 
 
 def cos_sin(
@@ -74,14 +84,22 @@ def cos_sin(
 
 
 def rotate(
-    x: Tensor, cos: Tensor, sin: Tensor, *, layout: PairLayout = "half", seq_dim: int = -2, inplace: bool = False
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    layout: PairLayout = "half",
+    seq_dim: int = -2,
+    inplace: bool = False,
+    channels: Channels = "first",
 ) -> Tensor:
     """Turn each pair of channels `(u, v)` into `(u·cos − v·sin, u·sin + v·cos)`, with angles computed beforehand.
 
     Args:
-        x: `(..., seq, head_dim)`, or as `seq_dim` says. Channels after the pairs pass through.
+        x: `(..., seq, head_dim)`, or as `seq_dim` says. The channels that no pair covers pass through.
         cos: `(seq, pairs)` or `(batch, seq, pairs)`, from `Rotary.cos_sin`. Keep it float32 for 16-bit `x`.
         sin: the same.
+        channels: whether the pairs are the first channels or the last.
 
     Examples:
         >>> rotate(torch.tensor([[1.0, 0.0]]), cos=torch.tensor([[0.0]]), sin=torch.tensor([[1.0]]))
@@ -91,11 +109,24 @@ def rotate(
     if checks.floats("cos", cos).shape != checks.floats("sin", sin).shape:
         raise ValueError(f"cos and sin must have one shape, but got {tuple(cos.shape)} and {tuple(sin.shape)}")
     tables = Tables(per_token("cos", cos, x, seq_axis, True), per_token("sin", sin, x, seq_axis, True))
-    return _rotate((x,), tables, cos.shape[-1], layout, seq_axis, inplace)[0]
+    return _rotate((x,), tables, cos.shape[-1], layout, seq_axis, inplace, channels, 1)[0]
+
+
+def scale_tokens(x: Tensor, factors: Tensor, *, seq_dim: int = -2) -> Tensor:
+    """Multiply each token by its factor, and round once to the dtype of `x`. `factors` is `(1 or batch, seq)`."""
+    seq_axis = sequence_axis(x, seq_dim)
+    factors = per_token("factors", checks.floats("factors", factors), x, seq_axis, False)
+    return (x * reference.align(factors, x.ndim, seq_axis)).to(x.dtype)
 
 
 def convert_layout(
-    weight: Tensor, head_dim: int, *, source: PairLayout, target: PairLayout, rotary_dim: int | None = None
+    weight: Tensor,
+    head_dim: int,
+    *,
+    source: PairLayout,
+    target: PairLayout,
+    rotary_dim: int | None = None,
+    channels: Channels = "first",
 ) -> Tensor:
     """Reorder a query or key projection for the other pair layout, leaving the attention logits unchanged.
 
@@ -119,7 +150,9 @@ def convert_layout(
         )
     order = torch.arange(head_dim, device=weight.device)
     if checks.choice("source", source, PairLayout) != checks.choice("target", target, PairLayout):
-        order = torch.cat((order[:width].view((-1, 2) if target == "half" else (2, -1)).T.flatten(), order[width:]))
+        first = 0 if checks.choice("channels", channels, Channels) == "first" else head_dim - width
+        pairs = order[first : first + width].view((-1, 2) if target == "half" else (2, -1))
+        order = torch.cat((order[:first], pairs.T.flatten(), order[first + width :]))
     return torch.unflatten(weight, 0, (-1, head_dim))[:, order].flatten(0, 1)
 
 
@@ -128,7 +161,14 @@ def _length(length: int | None) -> int | None:
 
 
 def _rotate(
-    xs: Sequence[Tensor], source: Source, pairs: int, layout: PairLayout, seq_axis: int, inplace: bool
+    xs: Sequence[Tensor],
+    source: Source,
+    pairs: int,
+    layout: PairLayout,
+    seq_axis: int,
+    inplace: bool,
+    channels: Channels,
+    direction: int,
 ) -> Sequence[Tensor]:
     if layout != "half" and layout != "interleaved":
         checks.choice("layout", layout, PairLayout)
@@ -139,7 +179,12 @@ def _rotate(
         )
     if inplace is not False and checks.flag("inplace", inplace):
         _check_writable(xs, source)
-    return dispatch.rotate(xs, source, layout == "interleaved", seq_axis, inplace)
+    skipped = 0
+    if channels != "first":
+        checks.choice("channels", channels, Channels)
+        skipped = xs[0].shape[-1] - 2 * pairs
+    inverse = direction != 1 and checks.sign("direction", direction) < 0
+    return dispatch.rotate(xs, source, dispatch.Rotation(layout == "interleaved", seq_axis, inverse, skipped), inplace)
 
 
 def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:

@@ -65,23 +65,27 @@ def add_vectors(x: Tensor, vectors: Tensor, *, input_scale: float = 1.0, seq_dim
     return reference.add(x, reference.align(vectors, x.ndim, sequence_axis(x, seq_dim)), input_scale)
 
 
-def resize_table(weight: Tensor, max_length: int, *, start: int = 0) -> Tensor:
+def resize_table(weight: Tensor, max_length: int, *, start: int = 0, keep: int = 0) -> Tensor:
     """Stretch a table linearly to `max_length` positions. Its first, last and `start` reserved rows stay as they are.
+
+    With `keep`, that many positions stay too, and each later row becomes a run of equal length, as in Long-CLIP. The
+    last row's run goes on along the line from the row before it.
 
     Examples:
         >>> resize_table(torch.tensor([[0.0], [1.0]]), 3).flatten()
         tensor([0.0000, 0.5000, 1.0000])
     """
     last = check_table(weight, start) - 1
-    gaps = max(checks.integer("max_length", max_length, 1) - 1, 1)
-    checks.elements("a table", max_length, weight.shape[1])
+    checks.elements("a table", checks.integer("max_length", max_length, 1), weight.shape[1])
+    keep = checks.integer("keep", keep, 0, min(last, max_length - 1))
+    span, gaps = (last + 1 - keep, max_length - keep) if keep else (last, max(max_length - 1, 1))
     # Integer arithmetic, since F.interpolate's float32 coordinates drift on long tables.
-    scaled = torch.arange(max_length, device=weight.device) * last
-    below = scaled // gaps + start
+    scaled = torch.arange(max_length - keep, device=weight.device) * span + keep * gaps
+    below = (scaled // gaps).clamp(max=last - 1) if keep else scaled // gaps
     wide = weight.to(working_dtype(weight.dtype))
-    share = (scaled % gaps).to(wide.dtype)[:, None] / gaps
-    stretched = torch.lerp(wide[below], wide[(below + 1).clamp(max=last + start)], share)
-    return torch.cat((wide[:start], stretched)).to(weight.dtype)
+    share = (scaled - below * gaps).to(wide.dtype)[:, None] / gaps
+    stretched = torch.lerp(wide[start + below], wide[start + (below + 1).clamp(max=last)], share)
+    return torch.cat((wide[: start + keep], stretched)).to(weight.dtype)
 
 
 def _outside(position: int, max_length: int, length: int | None = None) -> ValueError:

@@ -2,6 +2,7 @@
 
 from posenc._ops.attention.call import Call
 from posenc._ops.attention.formula import Bias, Formula
+from posenc._ops.attention.lookup import Lookup
 from posenc._ops.attention.routes import attend
 
-__all__ = ["Bias", "Call", "Formula", "attend"]
+__all__ = ["Bias", "Call", "Formula", "Lookup", "attend"]

@@ -59,4 +59,4 @@ def _is_worth_copying(name: str, x: Tensor) -> bool:
     """Callers reuse what has one entry for each token before the backward pass. Autograd checks that the rest stay."""
     if name in ("mask", "dense"):
         return x.shape[2] == 1 or x.is_inference()
-    return name.endswith(("_positions", "_documents"))
+    return name.endswith(("_positions", "_documents", "_coordinates"))

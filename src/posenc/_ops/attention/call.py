@@ -10,6 +10,7 @@ from torch import Tensor
 
 from posenc._ops.angles import working_dtype
 from posenc._ops.attention.formula import Formula
+from posenc._ops.attention.lookup import Lookup
 from posenc._ops.torch_compat import tracing
 
 WEIGHT = "weight "  # what the name of a formula's weight starts with, among the tensors of a call
@@ -55,6 +56,7 @@ class Call:
     weights: Mapping[str, Tensor] | None = None  # for the formula to read in place of its own
     table: Tensor | None = None  # in place of the formula, its values at consecutive distances: (heads, distances)
     first_distance: int = 0  # that of the table's first column
+    lookups: tuple[Lookup, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -84,7 +86,8 @@ class Call:
     @property
     def is_toeplitz(self) -> bool:
         """Whether masks and biases depend on `j − i` alone."""
-        return self.k_positions is None and self.mask is None and self.k_documents is None and self.dense is None
+        is_bare = self.mask is None and self.k_documents is None and self.dense is None
+        return is_bare and self.k_positions is None and not self.lookups
 
     @property
     def has_relative_bias(self) -> bool:
@@ -131,31 +134,60 @@ class Call:
             "dense": block,
             "table": (heads, slice(first, first + count) if self.is_counted else _ALL),
         }
+        tensors = {name: getattr(self, name) for name in places}
+        for index, lookup in enumerate(self.lookups):
+            used = lookup.rows_between(*self.distance_range(block)) if self.is_counted else _ALL
+            for field, place in lookup.places(rows, heads, queries, keys, used).items():
+                name = _name(index, field)
+                places[name], tensors[name] = place, getattr(lookup, field)
         return {
             name: tuple(_ALL if size == 1 else part for size, part in zip(x.shape, place, strict=False))
             for name, place in places.items()
-            if (x := getattr(self, name)) is not None
+            if (x := tensors[name]) is not None
         }
 
+    def distance_range(self, block: Block) -> tuple[int, int]:
+        """The lowest and the highest in a block of a counted call."""
+        _, _, queries, keys = block
+        return keys.start - (queries.stop - 1) - self.shift, keys.stop - 1 - queries.start - self.shift
+
     def part(self, block: Block) -> "Call":
-        parts: dict[str, Any] = {name: getattr(self, name)[place] for name, place in self.places(block).items()}
+        tensors, places = self.tensors(), self.places(block)
+        parts: dict[str, Any] = {name: tensors[name][place] for name, place in places.items()}
         shift = self.shift + block.queries.start - block.keys.start
-        return self.replace(shift=shift, first_distance=self.first_distance + self._first_column(block), **parts)
+        lookups = []
+        for index, lookup in enumerate(self.lookups):
+            skipped = places[_name(index, "table")][1].start or 0 if lookup.table is not None else 0
+            lookups.append(lookup.with_tensors(_of_lookup(index, parts), lookup.first_distance + skipped))
+        first_distance = self.first_distance + self._first_column(block)
+        return self.replace(shift=shift, first_distance=first_distance, lookups=tuple(lookups), **parts)
 
     def tensors(self) -> dict[str, Tensor]:
         found = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
         found.update({WEIGHT + name: weight for name, weight in (self.weights or {}).items()})
+        for index, lookup in enumerate(self.lookups):
+            found.update({_name(index, field): x for field, x in lookup.tensors().items()})
         return found
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Call":
         """With these in place of all its own."""
         named = {name: tensors.get(name) for name in _TENSORS}
         weights = {name.removeprefix(WEIGHT): x for name, x in tensors.items() if name.startswith(WEIGHT)}
-        return self.replace(weights=weights, **named)
+        lookups = [x.with_tensors(_of_lookup(index, tensors), x.first_distance) for index, x in enumerate(self.lookups)]
+        return self.replace(weights=weights, lookups=tuple(lookups), **named)
 
     def _first_column(self, block: Block) -> int:
         """A counted call's table starts at the distance from its last query to its first key."""
         return self.q.shape[2] - block.queries.stop + block.keys.start if self.is_counted else 0
+
+
+def _name(index: int, field: str) -> str:
+    return f"lookup {index} {field}"
+
+
+def _of_lookup(index: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    prefix = _name(index, "")
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 _FIELDS = tuple(field.name for field in fields(Call))

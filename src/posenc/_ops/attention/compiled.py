@@ -10,12 +10,14 @@ from torch import Tensor
 from posenc._ops.angles import working_dtype
 from posenc._ops.attention import blocks, formula, fused, masks, planning, randomness, scores
 from posenc._ops.attention.call import WEIGHT, Call
+from posenc._ops.attention.lookup import Lookup
 from posenc._ops.torch_compat import autograd_inside_operator
 
 # An operator takes only tensors and scalars. `names` and `wanted` are lists of the tensors' names, a line each.
 _ARGUMENTS = (
     "Tensor[] tensors, str names, str wanted, "
-    "float? scale, float dropout, bool causal, SymInt? window, bool by_position"
+    "float? scale, float dropout, bool causal, SymInt? window, bool by_position, "
+    "SymInt[]? first_distances, bool[]? of_keys"
 )
 
 
@@ -48,7 +50,8 @@ def attend(call: Call) -> Tensor:
         tensors["seed"] = torch.randint(2**62, (1,), device="cpu")
     wanted = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
     options = call.scale, call.dropout, call.causal, call.window, call.by_position
-    return _forward(list(tensors.values()), "\n".join(tensors), "\n".join(wanted), *options)[0]  # type: ignore[no-any-return]
+    lookups = [x.first_distance for x in call.lookups] or None, [x.of_keys for x in call.lookups] or None
+    return _forward(list(tensors.values()), "\n".join(tensors), "\n".join(wanted), *options, *lookups)[0]  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("posenc::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
@@ -94,12 +97,17 @@ def _rebuilt(
     causal: bool,
     window: int | None,
     by_position: bool,
+    first_distances: Sequence[int] | None,
+    of_keys: Sequence[bool] | None,
 ) -> Iterator[Call]:
     """The call, with autograd usable, autocast off, and the same random numbers in both passes."""
     named = dict(zip(names.splitlines(), tensors, strict=True))
     q, k, v = (named[name] for name in fused.INPUTS)
-    call = Call(q, k, v, k.shape[2] - q.shape[2], scale, dropout, causal, window, by_position).with_tensors(named)
-    call = call.replace(first_distance=1 - k.shape[2])
+    call = Call(q, k, v, k.shape[2] - q.shape[2], scale, dropout, causal, window, by_position)
+    lookups = tuple(
+        Lookup(q, None, first, flag) for first, flag in zip(first_distances or (), of_keys or (), strict=True)
+    )
+    call = call.replace(first_distance=1 - k.shape[2], lookups=lookups).with_tensors(named)
     if "handle" in named:
         call = call.replace(formula=formula.from_handle(named["handle"]))
     states = randomness.seeded(int(named["seed"]), q.device) if "seed" in named else {}

@@ -38,14 +38,20 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
     """
     whole, bias_needs_grad = call.whole(), any(name not in fused.INPUTS for name in wanted)
     rows, step = _block_size(call, bias_needs_grad)
+    heads = call.shape[1]
+    if call.lookups and call.q.is_cpu:
+        rows, heads, step = _size_with_lookups(call)
     found = [
-        whole._replace(rows=some_rows, queries=queries)
+        whole._replace(rows=some_rows, heads=some_heads, queries=queries)
         for queries in reversed(_runs(whole.queries, step))
         for some_rows in _runs(whole.rows, rows)
+        for some_heads in _runs(whole.heads, heads)
     ]
     found = [block._replace(keys=masks.key_span(call, block)) for block in found]
     if not call.q.is_cpu:
         return _with_few_shapes(found, call.shape[3])
+    if call.lookups:
+        return found
     by_head = skipping.by_head(call, found) if skipping.is_worthwhile(call, found) else [[block] for block in found]
     if call.is_toeplitz and fused.serves(call) and not bias_needs_grad:
         found = merging.along_queries(by_head)
@@ -56,7 +62,7 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
 
 def tiles(block: Block) -> Iterator[Block]:
     _, heads, queries, keys = block.shape
-    step = min(keys, max(CPU_QUERIES, TILE_SCORES // (heads * queries)))
+    step = min(keys, CPU_QUERIES * max(1, TILE_SCORES // (heads * queries * CPU_QUERIES)))
     rows = max(1, TILE_SCORES // (heads * queries * step))
     for some_rows, some_keys in itertools.product(_runs(block.rows, rows), _runs(block.keys, step)):
         yield block._replace(rows=some_rows, keys=some_keys)
@@ -73,10 +79,10 @@ def _block_size(call: Call, bias_needs_grad: bool) -> tuple[int, int]:
         most, budget = ACCELERATOR_QUERIES, ACCELERATOR_BYTES // (call.q.element_size() if call.is_toeplitz else 12)
         writes_scores = bias_needs_grad or bool(call.dropout) or call.q.is_mps or call.q.dtype == torch.float64
 
-    terms = [x for x in (call.mask, call.dense) if x is not None]
+    terms = [x for x in (call.mask, call.dense) if x is not None] + [lookup.vectors for lookup in call.lookups]
     per_token = [x for x in (call.q_positions, call.k_positions, call.q_documents, call.k_documents) if x is not None]
     is_shared = not writes_scores and all(len(x) == 1 for x in terms + per_token)
-    has_head_biases = call.formula is not None or (call.table is not None and len(call.table) > 1)
+    has_head_biases = call.formula is not None or call.lookups or (call.table is not None and len(call.table) > 1)
     if not (writes_scores or has_head_biases or any(x.shape[1] > 1 for x in terms)):
         heads = 1 if call.q.is_cpu else call.group
     if call.is_counted and call.window is not None:
@@ -85,6 +91,16 @@ def _block_size(call: Call, bias_needs_grad: bool) -> tuple[int, int]:
     fitting = max(FEWEST_QUERIES, budget // (heads * keys))
     step = min(most, 1 << (fitting.bit_length() - 1))
     return batch if is_shared else max(1, budget // (heads * keys * min(step, queries))), step
+
+
+def _size_with_lookups(call: Call) -> tuple[int, int, int]:
+    """How many rows, heads and queries. Each head has its own term, so a block gives up heads before queries."""
+    _, heads, queries, keys = call.shape
+    is_banded = call.causal or call.window is not None or call.k_documents is not None
+    most = CPU_QUERIES * (1 if is_banded else merging.JOINED)
+    step = min(queries, most, max(FEWEST_QUERIES, CPU_SCORES // (call.group * keys)))
+    groups = max(1, CPU_SCORES // (call.group * step * keys))
+    return max(1, groups * call.group // heads), min(heads, groups * call.group), step
 
 
 def _with_few_shapes(found: list[Block], keys: int) -> list[Block]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from posenc._ops.attention import autograd, compiled, masks, planning, ready, scores, sdpa
+from posenc._ops.attention import autograd, compiled, content, masks, planning, ready, scores, sdpa
 from posenc._ops.attention.call import Call
 from posenc._ops.torch_compat import autocasting, compiling_plainly, transformed
 
@@ -32,6 +32,8 @@ def attend(call: Call) -> Tensor:
 def _eager(call: Call) -> Tensor:
     if call.window is not None or not call.is_counted:
         call = masks.trimmed(masks.counted(call))
+    if call.lookups and call.mask is not None and call.mask.shape[2] == 1 and call.is_readable and call.mask.all():
+        call = call.replace(mask=None)
     v, is_small = call.v, planning.is_small(call)
     if is_small and (bias := ready.bias(call)) is not None:
         return sdpa.with_bias(call, bias)
@@ -40,14 +42,14 @@ def _eager(call: Call) -> Tensor:
     found = sdpa.as_given(call)
     if found is None and is_small:
         found = sdpa.attend(scores.tabulated(call) if call.is_counted else call)
-    return _with_width_of(v, autograd.attend(call) if found is None else found)
+    return _with_width_of(v, autograd.attend(content.with_key_products(call)) if found is None else found)
 
 
 def _compiled(call: Call) -> Tensor:
     found = sdpa.as_given(call)
     if found is not None:
         return found
-    return compiled.attend(call) if compiled.serves(call) else sdpa.attend(call)
+    return compiled.attend(content.with_key_products(call)) if compiled.serves(call) else sdpa.attend(call)
 
 
 def _with_width_of(v: Tensor, out: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from posenc._ops.attention import masks, toeplitz
+from posenc._ops.attention import content, masks, toeplitz
 from posenc._ops.attention.call import Call
 from posenc._ops.torch_compat import transformed
 
@@ -43,6 +43,8 @@ def terms(call: Call) -> Terms:
         if not is_tolerant:
             allowed = allowed | blind
             dense = None if dense is None else dense.masked_fill(blind, 0)
+    if call.lookups:
+        dense = content.term(call) if dense is None else dense + content.term(call)
     if is_reversed:
         allowed, dense = (None if x is None else x.flip(2) for x in (allowed, dense))
 

@@ -16,7 +16,7 @@ def attend(call: Call) -> Tensor:
 
 def as_given(call: Call) -> Tensor | None:
     """The result, if SDPA needs no mask or bias beyond what the caller has already made."""
-    if call.has_relative_bias or call.window is not None or call.k_documents is not None:
+    if call.has_relative_bias or call.lookups or call.window is not None or call.k_documents is not None:
         return None
     if call.causal and (call.by_position or jit_tracing()):  # a trace would record one branch for all lengths
         return None

@@ -57,10 +57,10 @@ def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Ro
     """A plain `Rotary` stretched from its training length to `length`; for any other encoding, None."""
     if type(encoding) is not posenc.Rotary or encoding.base <= 1:
         return None
-    like = partial(
-        posenc.Rotary, encoding.head_dim, base=encoding.base, layout=encoding.layout, rotary_dim=encoding.rotary_dim
-    )
-    if encoding.scaling is not None or not torch.equal(like().frequencies(), encoding.frequencies()):
+    options = {name: getattr(encoding, name) for name in ("base", "layout", "rotary_dim", "channels", "direction")}
+    like = partial(posenc.Rotary, encoding.head_dim, **options)
+    is_scaled = encoding.scaling is not None or encoding.attention_factor != 1
+    if is_scaled or not torch.equal(like().frequencies(), encoding.frequencies()):
         return None
     return like(scaling=None if length == trained else posenc.scaling.YaRN(length / trained, trained))
 
@@ -68,10 +68,7 @@ def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Ro
 def _make(recipe: Recipe, settings: Settings) -> posenc.Encoding:
     model = posenc.ModelSpec(settings.dim, settings.num_heads, max_length=settings.length, causal=True)
     if isinstance(recipe, str):
-        # T5 trains well past its max_distance of 128. A shorter sequence would leave the far buckets untrained.
-        reach = min(128, settings.length // 2)
-        options: dict[str, Any] = {"max_distance": reach, "num_buckets": min(32, reach)} if recipe == "t5" else {}
-        return posenc.build(recipe, **vars(model), **options)
+        return posenc.build(recipe, **vars(model), **_options(recipe, settings.length))
     made: object = recipe
     if callable(recipe) and not isinstance(recipe, nn.Module):
         parameters = inspect.signature(recipe).parameters.values()
@@ -82,6 +79,17 @@ def _make(recipe: Recipe, settings: Settings) -> posenc.Encoding:
             f"a scheme is a name, a posenc.Encoding or a function that returns one, but got {checks.describe(made)}"
         )
     return copy.deepcopy(made).cpu()
+
+
+def _options(name: str, length: int) -> dict[str, Any]:
+    """A table must end well within the training length, or its far rows would stay untrained."""
+    reach = min(128, length // 2)
+    by_name = {
+        "t5": {"max_distance": reach, "num_buckets": min(32, reach)},
+        "shaw": {"left": min(16, reach), "right": 0},
+        "disentangled": {"max_distance": reach, "buckets": min(32, reach // 2 * 2)},
+    }
+    return by_name.get(name, {})
 
 
 def _examine(name: str, make: Callable[[], posenc.Encoding], settings: Settings) -> SchemeSpec:

@@ -1,0 +1,105 @@
+"""DeBERTa's disentangled attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from posenc import checks, functional
+from posenc.encodings.base import Encoding
+from posenc.functional import Lookup
+
+
+class Disentangled(Encoding):
+    """Scores `q_i · k_j + q_i · K[b] + k_j · Q[b]`, where `b` is the bucket of `i − j` (He et al., 2021).
+
+    `K` and `Q` are `key_proj` and `query_proj` of `norm(embeddings.weight)`, which has `2 · buckets` rows. The default
+    scale is `1 / √(3 · head_dim)`, or with 2 in place of 3 if one projection is None.
+
+    Args:
+        buckets: DeBERTa's `position_buckets`.
+        max_distance: its `max_relative_positions`, or None if each bucket holds one distance.
+        dropout: on the embeddings, in training.
+
+    Examples:
+        >>> q = torch.randn(1, 4, 100, 16)
+        >>> Disentangled(64, 4).attend(q, q, q).shape
+        torch.Size([1, 4, 100, 16])
+    """
+
+    dim: int
+    num_heads: int
+    head_dim: int
+    dropout: float
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        head_dim: int | None = None,
+        *,
+        buckets: int = 256,
+        max_distance: int | None = 512,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.register_constant("_rows", torch.tensor(functional.deberta_buckets(buckets, max_distance), device="cpu"))
+        self.set_options(dim=checks.width("dim", dim), num_heads=checks.width("num_heads", num_heads))
+        self.set_options(head_dim=checks.head_dim(head_dim, dim, num_heads), buckets=buckets, max_distance=max_distance)
+        self.set_options(dropout=checks.probability("dropout", dropout))
+        self.embeddings = nn.Embedding(2 * buckets, dim)
+        self.norm: nn.Module = nn.Identity()
+        self.key_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim)
+        self.query_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim)
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            getattr(child, "reset_parameters", lambda: None)()
+
+    @classmethod
+    def from_modules(
+        cls,
+        embeddings: nn.Embedding,
+        num_heads: int,
+        *,
+        key_proj: nn.Linear | None,
+        query_proj: nn.Linear | None,
+        norm: nn.Module | None = None,
+        max_distance: int | None = 512,
+        dropout: float = 0.0,
+    ) -> "Disentangled":
+        """A module that shares a model's own, since its layers share the embeddings, and in V3 reuse their projections.
+
+        Args:
+            embeddings: the encoder's `rel_embeddings`.
+            key_proj: the layer's `key_proj` under `share_att_key`, else its `pos_key_proj`; None without `"c2p"`.
+            query_proj: likewise, and None without `"p2c"`.
+            norm: the encoder's `LayerNorm`, if it has one.
+        """
+        projections = {name: x for name, x in (("key_proj", key_proj), ("query_proj", query_proj)) if x is not None}
+        if not projections or not all(isinstance(x, nn.Module) for x in (embeddings, *projections.values())):
+            raise TypeError("from_modules takes an nn.Embedding and at least one nn.Linear, not their weights")
+        rows, dim = embeddings.weight.shape
+        head_dim = next(iter(projections.values())).out_features // checks.width("num_heads", num_heads)
+        with torch.device("meta"):
+            new = cls(dim, num_heads, head_dim, buckets=rows // 2, max_distance=max_distance, dropout=dropout)
+        what = f"{cls.__name__}({new.extra_repr()})"
+        checks.shape("embeddings.weight", embeddings.weight, tuple(new.embeddings.weight.shape), what)
+        for name, projection in projections.items():
+            checks.shape(f"{name}.weight", projection.weight, (num_heads * head_dim, dim), what)
+        new.embeddings, new.norm, new.key_proj, new.query_proj = embeddings, norm or new.norm, key_proj, query_proj
+        new.training = embeddings.training
+        return new.to(embeddings.weight.device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+        checks.heads(q, type(self).__name__, num_heads=self.num_heads, head_dim=self.head_dim)
+        vectors = nn.functional.dropout(self.norm(self.embeddings.weight), self.dropout, self.training)
+        rows, lookups = self.get_constant("_rows", q.device), []
+        for tokens, projection, of_keys in ((q, self.key_proj, False), (k, self.query_proj, True)):
+            if projection is not None:
+                table = projection(vectors).index_select(0, rows).view(-1, self.num_heads, self.head_dim)
+                lookups.append(Lookup(tokens, table.transpose(0, 1), -(len(rows) // 2), of_keys))
+        if options.get("scale") is None:
+            options["scale"] = 1 / math.sqrt((1 + len(lookups)) * self.head_dim)
+        return super().attend(q, k, v, positions, lookups=[*lookups, *options.pop("lookups", ())], **options)

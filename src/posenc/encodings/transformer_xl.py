@@ -1,0 +1,124 @@
+"""Transformer-XL's relative attention, which the Conformers and XLNet also use."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from posenc import checks, functional
+from posenc.encodings.base import Encoding
+from posenc.encodings.learned import INIT_STD, copy_of, new_table
+from posenc.functional import Frequencies, Lookup
+
+Layout = Literal["interleaved", "sin_cos"]
+#: A table may list so many distances for each token. Positions that are sparser than that go without one.
+ROWS_PER_TOKEN = 8
+
+
+class TransformerXL(Encoding):
+    """Scores `(q_i + u) · k_j + (q_i + v) · W R(i − j)`, before the scale (Dai et al., 2019).
+
+    `R` is the sinusoid at the model's width. `weight` is `W`, as in an `nn.Linear`: `(num_heads · head_dim, dim)`.
+    `u` and `v` are `(num_heads, head_dim)`. Each layer of a checkpoint has its own.
+
+    Args:
+        layout: of `R`; `"interleaved"` in the Conformers, and `"sin_cos"` in XLNet.
+
+    Examples:
+        >>> q = torch.randn(1, 4, 100, 16)
+        >>> TransformerXL(64, 4).attend(q[:, :, -1:], q, q, causal=True).shape
+        torch.Size([1, 4, 1, 16])
+    """
+
+    dim: int
+    num_heads: int
+    head_dim: int
+    layout: Layout
+    _frequencies: Frequencies
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        head_dim: int | None = None,
+        *,
+        layout: Layout = "interleaved",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if checks.width("dim", dim) % 2:
+            raise ValueError(f"the sinusoid has its channels in pairs, so dim must be even, but got {dim}")
+        self.set_options(dim=dim, num_heads=checks.width("num_heads", num_heads))
+        self.set_options(
+            head_dim=checks.head_dim(head_dim, dim, num_heads), layout=checks.choice("layout", layout, Layout)
+        )
+        self.register_constant("_frequencies", Frequencies.from_base(dim))
+        self.weight = new_table(num_heads * self.head_dim, dim, device, dtype)
+        self.u, self.v = (new_table(num_heads, self.head_dim, device, dtype) for _ in range(2))
+        self.to(self.weight.device)  # so that the frequencies are copied now, and not in the first call
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=1 / math.sqrt(self.dim))
+        nn.init.normal_(self.u, std=INIT_STD)
+        nn.init.normal_(self.v, std=INIT_STD)
+
+    @classmethod
+    def from_weight(cls, weight: Tensor, u: Tensor, v: Tensor, *, layout: Layout | None = None) -> "TransformerXL":
+        """A module with trainable copies of a layer's weights, such as `linear_pos.weight`, `pos_bias_u`, `pos_bias_v`.
+
+        XLNet's `r`, of shape `(dim, num_heads, head_dim)`, is taken too, and makes the default layout `"sin_cos"`.
+        """
+        is_xlnet = checks.floats("weight", weight).ndim == 3
+        weight = weight.flatten(1).T if is_xlnet else torch.atleast_2d(weight)
+        heads, head_dim = torch.atleast_2d(checks.floats("u", u)).shape[-2:]
+        new = cls(
+            weight.shape[-1],
+            heads,
+            head_dim,
+            layout=layout or ("sin_cos" if is_xlnet else "interleaved"),
+            device="meta",
+        )
+        for name, given in (("weight", weight), ("u", u), ("v", v)):
+            setattr(new, name, copy_of(checks.shape(name, given, tuple(getattr(new, name).shape), repr(new))))
+        return new.to(weight.device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+        checks.heads(q, type(self).__name__, num_heads=self.num_heads, head_dim=self.head_dim)
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        weight = self.weight.to(dtype).reshape(self.num_heads, self.head_dim, self.dim)
+        for_keys, for_positions = (q + self.u.to(dtype)[:, None]).to(q.dtype), q + self.v.to(dtype)[:, None]
+
+        at_queries, at_keys = functional.pair_positions(q, k, positions, options.get("q_positions"))
+        queries, keys = q.shape[2], k.shape[2]
+        is_counted = positions is None and options.get("q_positions") is None
+        span = (1 - keys, queries - 1) if is_counted else functional.distance_range(at_queries, at_keys)
+        if span is None or not (is_counted or span[1] - span[0] < ROWS_PER_TOKEN * (queries + keys)):
+            q, k = self._widened(for_keys, k, for_positions @ weight, at_queries, at_keys)
+            options["scale"] = 1 / math.sqrt(self.head_dim) if options.get("scale") is None else options["scale"]
+            return super().attend(q, k, v, positions, **options)
+
+        waves = self._sinusoid(-torch.arange(span[0], max(span[1], span[0]) + 1, device=q.device), dtype)
+        if not torch.compiler.is_compiling() and len(q) * queries < self.head_dim // 2:
+            lookup = Lookup(for_positions @ weight, waves, span[0])  # a few queries cost less to project than the table
+        else:
+            table = nn.functional.linear(waves, weight.flatten(0, 1)).view(-1, self.num_heads, self.head_dim)
+            lookup = Lookup(for_positions, table.transpose(0, 1), span[0])
+        return super().attend(for_keys, k, v, positions, lookups=[lookup, *options.pop("lookups", ())], **options)
+
+    def _sinusoid(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        cos, sin = functional.cos_sin(positions, self._frequencies, dtype=dtype)
+        return torch.stack((sin, cos), -1 if self.layout == "interleaved" else -2).flatten(-2)
+
+    def _widened(
+        self, q: Tensor, k: Tensor, vectors: Tensor, at_queries: Tensor, at_keys: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`R(i − j)` is `R(−j)` rotated by `i`, so the term fits in `dim` further channels of queries and keys."""
+        layout: Any = "interleaved" if self.layout == "interleaved" else "half"
+        (turned,) = functional.rotary((vectors,), self._frequencies, at_queries, layout=layout)
+        waves = self._sinusoid(-at_keys, vectors.dtype)[:, None].expand(*k.shape[:2], -1, -1)
+        with functional.without_autocast(q):
+            return torch.cat((q, turned.to(q.dtype)), -1), torch.cat((k, waves.to(k.dtype)), -1)
