@@ -13,7 +13,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SCHEMES = {
     **{
         name: lambda name=name: posenc.build(name, dim=DIM, num_heads=HEADS, max_length=LIMIT, causal=True)
-        for name in posenc.SCHEMES
+        for name in (*posenc.SCHEMES, "transformer-xl")
     },
     "sinusoidal-scaled": lambda: posenc.Sinusoidal.preset("fairseq", DIM, input_scale=1.7),
     "rotary-partial": lambda: posenc.Rotary(HEAD_DIM, layout="interleaved", rotary_dim=6, scaling=scaling.YaRN(4, 16)),
@@ -22,16 +22,35 @@ SCHEMES = {
     "sinusoidal-grid": lambda: posenc.SinusoidalGrid(DIM),
     "learned-grid": lambda: posenc.LearnedGrid((LIMIT // 8, 8), DIM),
     "multi-axis-rotary": lambda: posenc.MultiAxisRotary(HEAD_DIM),
+    "rotary-last": lambda: posenc.Rotary(HEAD_DIM, rotary_dim=4, channels="last", direction=-1, attention_factor=1.2),
+    "shaw": lambda: posenc.ShawBias(HEAD_DIM, left=3, right=2, keys=True),
+    "disentangled": lambda: posenc.Disentangled(DIM, HEADS, buckets=4, max_distance=9),
+    "temperature": lambda: posenc.QueryTemperature(0.5, 2),
+    "grid-bias": lambda: posenc.GridBias((LIMIT // 8, 8), HEADS),
+    "continuous-grid-bias": lambda: posenc.ContinuousGridBias((LIMIT // 8, 8), HEADS, hidden=8),
+    "decomposed": lambda: posenc.DecomposedBias((LIMIT // 8, 8), HEAD_DIM),
+    "fourier": lambda: posenc.FourierFeatures(2, DIM // 2, std=0.01),
     "composed": lambda: posenc.Compose(posenc.Rotary(HEAD_DIM), posenc.ALiBi(HEADS), posenc.T5Bias(HEADS)),
 }
-GRIDS = (posenc.SinusoidalGrid, posenc.LearnedGrid, posenc.MultiAxisRotary)
+#: Those whose tables take no fractional positions.
+WHOLE = (
+    "learned",
+    "learned-grid",
+    "t5",
+    "composed",
+    "shaw",
+    "disentangled",
+    "grid-bias",
+    "continuous-grid-bias",
+    "decomposed",
+)
 #: Those that act on one tensor when called.
 CALLABLE = [name for name, make in SCHEMES.items() if type(make()).forward is not torch.nn.Module.forward]
 
 
 def place(pe, length, positions=None):
     """Positions as this scheme takes them: for a grid, coordinates in rows of eight."""
-    if not isinstance(pe, GRIDS):
+    if pe.axes is None:
         return positions
     positions = torch.arange(length) if positions is None else positions
     return torch.stack((positions // 8, positions % 8), -1)
@@ -43,6 +62,10 @@ def width(pe):
 
 def call(pe, x, positions=None, **options):
     return pe(x, place(pe, x.shape[-2], positions), **options)
+
+
+def trainable(module):
+    return [weight for weight in module.parameters() if weight.requires_grad]
 
 
 class Block(torch.nn.Module):

@@ -17,6 +17,8 @@ PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("
 #: For each example, what to pick out of its output, and what must be true of that.
 EXPECTED = {
     "decode_with_caches": (r"(\w+): three", lambda *names: names == tuple(posenc.SCHEMES)),
+    "kerple": (r"([\d.]+) against", lambda near: float(near) > 0.5),
+    "learned_rotary": (r"\d\.\d+", lambda found, wanted: abs(float(found) - float(wanted)) < 0.01),
     "long_sequence": (r"largest error (\S+)", lambda error: 0 < float(error) < 5e-7),
     "migrate_from_tutorial": (r" = (.*)", lambda saved, shape: (saved, shape) == ("['0.weight']", "(1, 20000, 64)")),
     "torchrun_fsdp": (r"[\d.]+", lambda first, last, ranks: float(last) < float(first) / 2 and ranks == "2"),
@@ -45,7 +47,7 @@ def test_page(page, tmp_path, monkeypatch, registry):
 
 def printed(script, capsys):
     if not script.name.startswith("torchrun"):
-        runpy.run_path(str(script))
+        runpy.run_path(str(script), run_name="__main__")
         return capsys.readouterr().out
     if not FSDP_RUNS_ON_CPU:
         pytest.skip("FSDP2 needs a GPU in this release of torch")

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import posenc
 from posenc.testing import check_encoding
 from tests.oracle import close
-from tests.schemes import CALLABLE, DIM, FLOATS, GRIDS, MODEL, SCHEMES, Block, call, place, width
+from tests.schemes import CALLABLE, DIM, FLOATS, MODEL, SCHEMES, WHOLE, Block, call, place, trainable, width
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 every_callable = pytest.mark.parametrize("name", CALLABLE)
@@ -103,9 +103,10 @@ def test_results_do_not_alias_the_module(name, backend):
     expected = call(pe, x + 1)
     with torch.no_grad():
         call(pe, x).fill_(9)
-        for tensor in pe.cos_sin(positions) if hasattr(pe, "cos_sin") else [pe.encode(positions)]:
-            tensor.fill_(9)
-        if hasattr(pe, "table"):
+        for method in ("cos_sin", "encode", "factors"):
+            for tensor in tree_leaves(getattr(pe, method)(positions)) if hasattr(pe, method) else ():
+                tensor.fill_(9)
+        if hasattr(pe, "table") and name != "fourier":
             pe.table(*{posenc.LearnedGrid: (), posenc.SinusoidalGrid: ((2, 3),)}.get(type(pe), (5,))).fill_(9)
     assert torch.equal(call(pe, x + 1), expected)
 
@@ -120,7 +121,7 @@ def test_second_gradients(name, backend):
 @every_scheme
 def test_positions_may_advance_before_backward(name, backend):
     block, x, positions = Block(name), torch.randn(1, 5, DIM, requires_grad=True), torch.arange(5)
-    inputs = [x, *block.parameters()]
+    inputs = [x, *trainable(block)]
     expected = torch.autograd.grad(block(x, positions.clone()).sin().sum(), inputs)
     out = block(x, positions)
     positions *= 3
@@ -148,7 +149,7 @@ def test_wrong_input_is_refused(name, backend):
     pe = SCHEMES[name]()
     d = width(pe)
     x = torch.zeros(2, 5, d)
-    for wrong in () if name == "index" else (1, 2 * d):
+    for wrong in () if name in ("index", "temperature") else (1, 2 * d):
         with pytest.raises(ValueError, match=rf"width {wrong} .*dim={d}"):
             call(pe, torch.zeros(2, 5, wrong))
     with pytest.raises(TypeError, match="token ids"):
@@ -169,7 +170,7 @@ def test_wrong_input_is_refused(name, backend):
         call(pe, x, offset=2**70)
     with pytest.raises(ValueError, match="seq, dim"):
         pe(torch.zeros(d), place(pe, 1))
-    if isinstance(pe, GRIDS):
+    if pe.axes:
         with pytest.raises(ValueError, match=r"2 axes.*\(5, 3\)"):
             pe(x, torch.zeros(5, 3, dtype=torch.int64))
 
@@ -177,8 +178,9 @@ def test_wrong_input_is_refused(name, backend):
 @every_scheme
 def test_only_learned_weights_are_state(name):
     pe = SCHEMES[name]()
-    weights = {"learned": ["weight"], "learned-grid": ["weight"], "t5": ["weight"], "composed": ["parts.2.weight"]}
-    assert list(pe.state_dict()) == weights.get(name, [])
+    has_weights = name in (*WHOLE, "transformer-xl", "fourier")
+    assert list(pe.state_dict()) == list(dict(pe.named_parameters()))
+    assert bool(pe.state_dict()) == has_weights
     assert not list(pe.buffers())
 
 
@@ -186,7 +188,9 @@ def test_only_learned_weights_are_state(name):
 def test_repr_rebuilds_the_module_and_options_are_fixed(name):
     block, x = Block(name), torch.randn(2, 12, DIM)
     expected, state = block(x), block.state_dict()
-    block.pe = eval(repr(block.pe), vars(posenc.encodings) | vars(posenc.scaling))
+    block.pe = eval(
+        f"{type(block.pe).__name__}({block.pe.extra_repr()})", vars(posenc.encodings) | vars(posenc.scaling)
+    )
     block.load_state_dict(state)
     assert torch.equal(block(x), expected)
     for option in block.pe.get_options():
@@ -242,7 +246,7 @@ def test_float32_needs_no_float64(name, device):
 
     block, x, positions = Block(name), torch.randn(2, 12, DIM), torch.arange(12)
     with Watch():
-        block(x), block(x, positions if name in ("learned", "learned-grid", "t5", "composed") else positions + 0.5)
+        block(x), block(x, positions if name in WHOLE else positions + 0.5)
     assert torch.float32 in made
     assert torch.float64 not in made
 
@@ -258,9 +262,9 @@ def test_saving_a_whole_module(name, device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(name, reentrant, backend):
     block, x = Block(name), torch.randn(2, 12, DIM, requires_grad=True)
-    expected = torch.autograd.grad(block(x).square().sum(), [x, *block.parameters()])
+    expected = torch.autograd.grad(block(x).square().sum(), [x, *trainable(block)])
     checkpoint(block, x, use_reentrant=reentrant).square().sum().backward()
-    for tensor, gradient in zip([x, *block.parameters()], expected, strict=True):
+    for tensor, gradient in zip([x, *trainable(block)], expected, strict=True):
         torch.testing.assert_close(tensor.grad, gradient)
 
 

@@ -12,17 +12,25 @@ schemes = pytest.mark.parametrize("name", ["none", "alibi", "t5"])
 def dense(
     pe, q, k, v, positions=None, *,
     causal=False, mask=None, documents=None, scale=None, q_positions=None, q_documents=None, window=None, bias=None,
+    lookups=(),
 ):  # fmt: skip
     queries, keys = q.shape[2], k.shape[2]
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     allowed = torch.ones_like(scores, dtype=torch.bool)
-    if causal or window or isinstance(pe, posenc.RelativeBias):
+    if causal or window or isinstance(pe, posenc.RelativeBias) or any(x.k_coordinates is None for x in lookups):
         key_at = torch.atleast_2d(torch.arange(keys) if positions is None else positions)
         query_at = key_at[:, keys - queries :] if q_positions is None else torch.atleast_2d(q_positions)
         distances = key_at[:, None] - query_at[:, :, None]
     if isinstance(pe, posenc.RelativeBias):
         scores = scores + pe.at(distances, q.dtype).transpose(0, 1)
+    for x in lookups:
+        own = distances if x.k_coordinates is None else x.k_coordinates[:, None] - x.q_coordinates[:, :, None]
+        rows = (own - x.first_distance).clamp(0, x.table.shape[-2] - 1).expand(len(q), -1, -1)
+        vectors = x.vectors.repeat_interleave(q.shape[1] // x.vectors.shape[1], 1)
+        table = x.table.expand(q.shape[1], -1, -1)[:, rows]
+        term = torch.einsum(f"bh{'j' if x.of_keys else 'i'}d,hbijd->bhij", vectors, table)
+        scores = scores + term * ((q.shape[-1] ** -0.5 if scale is None else scale) if x.scaled else 1)
     if causal:
         allowed = allowed.tril(keys - queries) if q_positions is None else allowed & (distances[:, None] <= 0)
     if window:
@@ -47,6 +55,7 @@ def build(name, heads):
 def check(pe, q, k, v, *positions, attend=None, **options):
     attend = attend or pe.attend
     given = [x for x in (q, k, v, *positions, *options.values(), *pe.parameters()) if isinstance(x, torch.Tensor)]
+    given += [x for lookup in options.get("lookups", ()) for x in (lookup.vectors, lookup.table)]
     for x in (q, k, v):
         x.requires_grad_()
     inputs = [x for x in given if x.requires_grad]

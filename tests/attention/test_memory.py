@@ -63,6 +63,18 @@ def test_nothing_is_length_by_length(name, option):
     check_linear(build(name, 2).float().attend, **OPTIONS[option])
 
 
+@pytest.mark.parametrize("name", ["shaw", "transformer-xl", "disentangled"])
+@pytest.mark.parametrize("option", ["none", "ring"])
+def test_nor_with_terms_that_depend_on_content(name, option):
+    sizes = {"buckets": 8, "max_distance": 20} if name == "disentangled" else {}
+    check_linear(posenc.build(name, dim=8, num_heads=2, **sizes).attend, **OPTIONS[option])
+
+
+def test_nor_with_such_terms_on_a_grid_or_at_far_positions():
+    check_linear(posenc.DecomposedBias((48, 32), 4).attend)
+    check_linear(posenc.TransformerXL(8, 2).attend, **OPTIONS["far positions"])
+
+
 @pytest.mark.parametrize("option", ["causal", "mask", "ring", "window", "bias"])
 @pytest.mark.parametrize("v_width", [4, 2])
 def test_nor_without_a_bias_or_with_narrow_values(option, v_width):

@@ -100,3 +100,12 @@ def test_in_place_of_distilgpt2s_table():
         expected, pe = model(ids).logits, Learned.from_weight(gpt2.wpe.weight)
         gpt2.wpe.weight.zero_()
         assert torch.equal(model(inputs_embeds=pe(gpt2.wte(ids))).logits, expected)
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_resizing_keeps_the_first_rows_as_long_clip_does(start):
+    pe = Learned.from_weight(torch.arange(-start, 77.0)[:, None], start=start)
+    rows = pe.resized(248, keep=20).weight[:, 0]
+    assert rows.tolist() == [*range(-start, 20), *(20 + step / 4 for step in range(228))]
+    with pytest.raises(ValueError, match="keep must be at most 76"):
+        pe.resized(248, keep=77)
