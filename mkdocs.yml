@@ -12,7 +12,7 @@ nav:
   - migration.md
   - wiring.md
   - choosing.md
-  - Schemes: [additive.md, rotary.md, biases.md, grids.md]
+  - Schemes: [schemes.md, additive.md, rotary.md, biases.md, content.md, grids.md]
   - writing-a-scheme.md
   - Commands: [commands.md, compare.md, pretrained.md]
   - guarantees.md
