@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint lint-scripts docs pictures explorer-models bench
-.PHONY: test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
+.PHONY: test-slow test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -41,8 +41,11 @@ bench: .venv/developer
 test-browser test-notebook test-pretrained test-huge: test-%: .venv/developer
 	$(BIN)/pytest -q -rs -m $*
 
+test-slow: .venv/developer
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not (graphs or huge or pretrained)"
+
 test-graphs: .venv/developer
-	$(BIN)/pytest -q -n 2 -m graphs
+	$(BIN)/pytest -q -n 2 --dist worksteal -m graphs
 
 # Needs GCC on Linux. Python itself leaks at exit, so leak detection is off.
 test-sanitizers: .venv/developer
@@ -51,14 +54,15 @@ test-sanitizers: .venv/developer
 		-Wall -Wextra -Werror -Wno-psabi -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		$(filter %.c,$(KERNELS)) -lm -ldl -o build/sanitized/posenc/_ops/engines/_kernels.abi3.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys tests/_ops/test_cpu.py
+		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys -m "not huge" tests/_ops/test_cpu.py
 
 test-install: .venv/developer
 	$(BIN)/python -m tests.installs
 
 # These two install nothing: they use the Python, torch and Triton of the machine that has the card.
 test-gpu:
-	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs tests/test_promises.py tests/test_positions.py \
+	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs -m "not (graphs or huge or pretrained)" \
+		tests/test_promises.py tests/test_positions.py \
 		tests/encodings tests/attention tests/lab/test_transformer.py tests/_ops/test_kept.py tests/_ops/test_cuda.py \
 		tests/_ops/test_triton.py
 

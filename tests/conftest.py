@@ -51,7 +51,11 @@ def device():
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.fixture(params=BACKENDS)
+#: Without a GPU, Triton runs in its interpreter.
+MARKS = {"triton": [pytest.mark.slow]} if DEVICE == "cpu" else {}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=MARKS.get(name, [])) for name in BACKENDS])
 def backend(request, device):
     with posenc.use_backend(request.param):
         yield request.param

@@ -55,6 +55,7 @@ def printed(script, capsys):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_example(script, capsys):
     pattern, is_right = EXPECTED[script.stem]
     found = re.findall(pattern, printed(script, capsys))

@@ -161,6 +161,7 @@ def test_auto_takes_the_kernel(monkeypatch):
 
 
 @pytest.mark.skipif("POSENC_PORTABLE" in os.environ, reason="this is that run")
+@pytest.mark.slow
 def test_the_portable_build():
     script = f"import posenc, pytest; print(posenc.backends()[1]); raise SystemExit(pytest.main([{__file__!r}]))"
     assert "C kernels, portable" in python("-c", script, POSENC_PORTABLE="1", POSENC_TEST_EXAMPLES="120")

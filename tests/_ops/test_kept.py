@@ -246,6 +246,7 @@ def test_selective_checkpointing_that_saves_everything(name):
 
 
 @needs_compile_told_from_export
+@pytest.mark.slow
 def test_a_compiled_graph_reads_tables_where_the_length_has_a_bound():
     modules = [posenc.Sinusoidal(8), posenc.Sinusoidal(8, base=50), posenc.Rotary(8, scaling=scaling.YaRN(4, 8))]
     graphs = []

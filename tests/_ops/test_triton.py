@@ -299,6 +299,7 @@ def compiled(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 class TestCompiledAheadOfTime:
+    @pytest.mark.slow
     def test_every_variant_becomes_a_binary(self, compiled, architecture):
         assert len(compiled[architecture]) == 7
         for kernel in compiled[architecture].values():

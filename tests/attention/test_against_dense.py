@@ -67,6 +67,7 @@ def test_values_and_gradients(name, small_blocks, device):
 
 
 @pytest.mark.parametrize("name", ["none", "steep", "t5", "learned"])
+@pytest.mark.slow
 def test_without_the_fused_kernel(name, small_blocks):
     rng = random.Random(name + " unfused")
     with sdpa_kernel(SDPBackend.MATH):
@@ -76,6 +77,7 @@ def test_without_the_fused_kernel(name, small_blocks):
 
 
 @pytest.mark.parametrize("name", ["none", "alibi", "t5", "learned"])
+@pytest.mark.slow
 def test_the_route_of_accelerators(name, small_blocks, monkeypatch):
     """On CPU tensors that say they are elsewhere."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
@@ -95,6 +97,7 @@ def test_across_real_block_edges(name, queries, device):
 @schemes
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("option", ["causal", "chunk", "mask", "window", "ring"])
+@pytest.mark.slow
 def test_in_the_dtypes_of_fused_kernels(name, dtype, error, option, device):
     """The error is a share of the largest value, for the result and for each gradient."""
     keys, queries = 1300, 300 if option in ("chunk", "ring") else 1300

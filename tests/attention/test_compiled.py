@@ -40,6 +40,7 @@ def options_for(option, length):
 @needs_compile_told_from_export
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.graphs)])
 @pytest.mark.parametrize(("name", "option"), CASES)
+@pytest.mark.slow
 def test_two_graphs_serve_all_lengths(name, option, compiler):
     pe, counter = Learned() if name == "learned" else build(name, 2), CompileCounterWithBackend(compiler)
     compiled = torch.compile(pe.attend, fullgraph=True, backend=counter)

@@ -82,6 +82,7 @@ def test_second_derivatives(small_blocks):
 @needs_compile_told_from_export
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.graphs)])
 @pytest.mark.parametrize("option", ["causal", "ring"])
+@pytest.mark.slow
 def test_two_graphs_serve_all_lengths(option, compiler, small_blocks):
     torch.compiler.reset()
     pe, counter = posenc.Encoding(), CompileCounterWithBackend(compiler)

@@ -65,6 +65,7 @@ def test_nothing_is_length_by_length(name, option):
 
 @pytest.mark.parametrize("name", ["shaw", "transformer-xl", "disentangled"])
 @pytest.mark.parametrize("option", ["none", "ring"])
+@pytest.mark.slow
 def test_nor_with_terms_that_depend_on_content(name, option):
     sizes = {"buckets": 8, "max_distance": 20} if name == "disentangled" else {}
     check_linear(posenc.build(name, dim=8, num_heads=2, **sizes).attend, **OPTIONS[option])
@@ -85,6 +86,7 @@ def test_nor_without_a_bias_or_with_narrow_values(option, v_width):
 @pytest.mark.parametrize(
     ("name", "option"), [("none", "mask"), ("alibi", "causal"), ("t5", "ring"), ("learned", "far positions")]
 )
+@pytest.mark.slow
 def test_nor_in_a_compiled_graph(name, option):
     torch.compiler.reset()
     pe = Learned() if name == "learned" else build(name, 2).float()

@@ -58,6 +58,7 @@ def test_plot(kind, factory, cli, tmp_path):
     assert (tmp_path / "own.png").read_bytes() != (tmp_path / "usual.png").read_bytes()
 
 
+@pytest.mark.slow
 def test_compare_alone_and_under_torchrun(cli, tmp_path):
     arguments = "compare", "--schemes", "outside.schemes:bias,none", *TINY
     assert cli(*arguments, "-o", "one")[::2] == (0, "")

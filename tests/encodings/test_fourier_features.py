@@ -35,6 +35,7 @@ def test_nerf_is_exact_in_its_highest_band():
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "nerf"])
+@pytest.mark.slow
 def test_promises(kind):
     pe = FourierFeatures(2, 4, kind=kind)
     check_encoding(lambda model: FourierFeatures(2, 4, kind=kind), model=posenc.ModelSpec(pe.dim, 2))

@@ -192,6 +192,7 @@ def test_the_module_alone_and_a_second_call():
 
 
 @pytest.mark.parametrize("name", ["base", "periodic", "table alone", "skips padding", "relative", "frozen lookup"])
+@pytest.mark.slow
 def test_a_replaced_model_pickles_copies_compiles_and_exports(name):
     model, ids = SOUND[name]().eval(), tokens(2, LIMIT + 9)
     original, _ = replaced(model)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import posenc
 from tests.processes import FSDP_RUNS_ON_CPU
-from tests.schemes import CALLABLE, DIM, HEAD_DIM, HEADS, SCHEMES, Block, place
+from tests.schemes import CALLABLE, DIM, HEAD_DIM, HEADS, SCHEMES, Block, place, trainable
 
 
 class Model(torch.nn.Module):
@@ -39,7 +39,7 @@ def same(ours, expected, **tolerance):
 
 
 def gradients(model):
-    return [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+    return [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in trainable(model)]
 
 
 def ddp(name):
@@ -88,14 +88,14 @@ def split_sequence(name, owned):
     """Each rank encodes its own tokens, gathers the keys, and attends for its own queries."""
     model, (_, x) = setting(name)
     expected = model(x)
-    wanted = torch.autograd.grad(expected, list(model.parameters()))
+    wanted = torch.autograd.grad(expected, trainable(model))
     pe, mine, everyone = model.block.pe, owned[rank], owned.flatten()
     at = place(pe, len(mine), mine)
     v = pe.embed(model.inlet(x[:, mine]), at)[..., -DIM:].unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
     q, k = pe.rotate(v, v[:, :1], at, length=x.shape[1])
     k, v = (torch.cat(all_gather(part.contiguous()), 2) for part in (k, v[:, 1:]))
     loss = pe.attend(q, k, v, mask=(mine[:, None] >= everyone)[None, None]).sin().mean() / 2
-    found = [loss.detach().clone(), *torch.autograd.grad(loss, list(model.parameters()))]
+    found = [loss.detach().clone(), *torch.autograd.grad(loss, trainable(model))]
     found = [tensor.contiguous() for tensor in found]
     for tensor in found:
         dist.all_reduce(tensor)

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounter
 
 from posenc.testing import PROMISES, check_encoding
 from tests.oracle import close
-from tests.schemes import DIM, LIMIT, MODEL, SCHEMES, Block
+from tests.schemes import DIM, LIMIT, MODEL, SCHEMES, Block, trainable
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 
@@ -37,6 +37,7 @@ def agree(outs, expected):
 
 
 @every_scheme
+@pytest.mark.slow
 def test_the_promise_to_compile(name):
     check_encoding(lambda model: SCHEMES[name](), model=MODEL, skip=set(PROMISES) - {"compile"})
 
@@ -57,10 +58,11 @@ def test_inductor(name):
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for length in (9, 50):
         x, positions, _ = inputs(length)
-        given = (x.requires_grad_(), positions + (0 if name in ("learned", "learned-grid", "index") else 2**31 - LIMIT))
+        is_bounded = name in ("learned", "learned-grid", "index", "fourier")
+        given = (x.requires_grad_(), positions + (0 if is_bounded else 2**31 - LIMIT))
         outs = compiled(*given), block(*given)
         agree(outs[:1], outs[1:])
-        agree(*(torch.autograd.grad(out.sin().sum(), [x, *block.parameters()]) for out in outs))
+        agree(*(torch.autograd.grad(out.sin().sum(), [x, *trainable(block)]) for out in outs))
 
 
 @pytest.fixture(scope="module")

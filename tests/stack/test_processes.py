@@ -1,3 +1,5 @@
+import pytest
+
 from tests.processes import python, torchrun
 from tests.schemes import SCHEMES
 
@@ -13,6 +15,7 @@ print(torch.allclose(torch.stack(list(loader)), expected, atol=1e-6))
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     torchrun("-m", "tests.stack.ranks", tmp_path)
     assert len(list(tmp_path.glob("*.passed"))) == 2 * len(SCHEMES)

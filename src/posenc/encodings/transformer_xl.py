@@ -36,7 +36,7 @@ class TransformerXL(Encoding):
     num_heads: int
     head_dim: int
     layout: Layout
-    _frequencies: Frequencies
+    _ladder: Frequencies
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class TransformerXL(Encoding):
         self.set_options(
             head_dim=checks.head_dim(head_dim, dim, num_heads), layout=checks.choice("layout", layout, Layout)
         )
-        self.register_constant("_frequencies", Frequencies.from_base(dim))
+        self.register_constant("_ladder", Frequencies.from_base(dim))
         self.weight = new_table(num_heads * self.head_dim, dim, device, dtype)
         self.u, self.v = (new_table(num_heads, self.head_dim, device, dtype) for _ in range(2))
         self.to(self.weight.device)  # so that the frequencies are copied now, and not in the first call
@@ -110,7 +110,7 @@ class TransformerXL(Encoding):
         return super().attend(for_keys, k, v, positions, lookups=[lookup, *options.pop("lookups", ())], **options)
 
     def _sinusoid(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        cos, sin = functional.cos_sin(positions, self._frequencies, dtype=dtype)
+        cos, sin = functional.cos_sin(positions, self._ladder, dtype=dtype)
         return torch.stack((sin, cos), -1 if self.layout == "interleaved" else -2).flatten(-2)
 
     def _widened(
@@ -118,7 +118,7 @@ class TransformerXL(Encoding):
     ) -> tuple[Tensor, Tensor]:
         """`R(i − j)` is `R(−j)` rotated by `i`, so the term fits in `dim` further channels of queries and keys."""
         layout: Any = "interleaved" if self.layout == "interleaved" else "half"
-        (turned,) = functional.rotary((vectors,), self._frequencies, at_queries, layout=layout)
+        (turned,) = functional.rotary((vectors,), self._ladder, at_queries, layout=layout)
         waves = self._sinusoid(-at_keys, vectors.dtype)[:, None].expand(*k.shape[:2], -1, -1)
         with functional.without_autocast(q):
             return torch.cat((q, turned.to(q.dtype)), -1), torch.cat((k, waves.to(k.dtype)), -1)

@@ -27,6 +27,8 @@ def charts(thing: Any) -> list[Chart]:
         return [chart for part in thing.parts for chart in charts(part)]
     if not isinstance(thing, posenc.Encoding):
         return _of_vectors(thing)
+    if isinstance(thing, (posenc.GridBiasBase, posenc.DecomposedBias)):
+        return [_on_grid(thing)]
     if (thing.axes or 0) > 1:
         return grids.patch_similarity(thing, None)
     if isinstance(thing, posenc.IndexColumn):
@@ -57,6 +59,19 @@ def _attention(encoding: posenc.Encoding) -> Heatmap:
     weights = encoding.attend(*encoding.rotate(q, q, positions), one_hot, positions)[0].mean(0)
     title = "Attention among identical tokens" + ", mean of heads" * (heads > 1)
     return Heatmap(title, "key position", "query position", weights.cpu(), "weight")
+
+
+@torch.no_grad()
+def _on_grid(encoding: posenc.GridBiasBase | posenc.DecomposedBias) -> Heatmap:
+    """Where the middle patch looks, when all patches are alike."""
+    cells = posenc.positions.grid(*encoding.shape, device=next(encoding.parameters()).device)
+    prefix, middle = getattr(encoding, "prefix_tokens", 0), cells[-1:] // 2
+    k = torch.ones(1, getattr(encoding, "num_heads", 1), prefix + len(cells), getattr(encoding, "head_dim", 1))
+    k = k.to(cells.device)
+    one_hot = torch.eye(k.shape[2], device=k.device).expand(*k.shape[:2], -1, -1)
+    weights = encoding.attend(k[:, :, :1], k, one_hot, q_positions=middle)[0, :, 0, prefix:].mean(0)
+    title = f"Attention from patch {tuple(middle[0].tolist())}" + ", mean of heads" * (k.shape[1] > 1)
+    return Heatmap(title, "column", "row", weights.view(-1, encoding.shape[-1]).cpu(), "weight")
 
 
 def _of_finding(finding: Finding) -> list[Chart]:

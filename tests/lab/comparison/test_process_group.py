@@ -36,6 +36,7 @@ main(["compare", text, "-o", output, "--schemes", ",".join(schemes), *arguments]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_processes_resume_and_match_one(trial, tiny, text, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(settings=tiny))
     with socket.socket() as probe:

@@ -57,6 +57,7 @@ def test_the_models_behave_as_the_page_says():
     assert max(curve[-20:].mean() for curve in curves.values()) < 0.3
 
 
+@pytest.mark.slow
 def test_the_training_script_teaches_the_task():
     model = training.train("rotary", steps=150)
     assert isinstance(model.encoding, posenc.Rotary)
