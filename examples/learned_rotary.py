@@ -13,6 +13,8 @@ from posenc.testing import check_encoding
 class LearnedRotary(posenc.RotaryBase):
     """`freqs` loads from rotary-embedding-torch. The angles are float32 products, so they lose precision far out."""
 
+    has_linear_angles = True  # so `shift` can move cached keys
+
     def __init__(self, head_dim: int) -> None:
         super().__init__(head_dim, posenc.functional.Frequencies.from_base(head_dim), layout="interleaved")
         self.freqs = nn.Parameter(torch.empty(head_dim // 2))

@@ -66,7 +66,7 @@ def beit(block):
     _with_grid_bias(block.attention, pe)
 
 
-def swinv2(layer, trained_shape=None):
+def swinv2(layer, trained_shape=(0, 0)):
     pe = posenc.ContinuousGridBias(layer.window_size, layer.num_attention_heads, trained_shape=trained_shape)
     pe.mlp.load_state_dict(layer.continuous_position_bias_mlp.state_dict())
 

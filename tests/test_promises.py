@@ -144,6 +144,20 @@ def test_function_transforms(name, device):
     close(torch.func.vmap(run_at)(x, positions), run_at(x, positions), 1e-12)
 
 
+@every_scheme
+def test_torch_func_through_attention_with_trainable_weights(name):
+    block, x = Block(name), torch.randn(2, 12, DIM, requires_grad=True)
+    out = block(x)
+    close(torch.func.grad(lambda x: block(x).sin().sum())(x), torch.autograd.grad(out.sin().sum(), x)[0], 1e-5)
+    close(torch.func.vmap(block)(x[:, None])[:, 0], out, 1e-5)
+
+
+@every_scheme
+def test_an_empty_batch_gives_every_weight_a_gradient(name):
+    block, x = Block(name), torch.randn(0, 12, DIM, requires_grad=True)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(block(x).sum(), [x, *trainable(block)]))
+
+
 @every_callable
 def test_wrong_input_is_refused(name, backend):
     pe = SCHEMES[name]()
@@ -155,7 +169,7 @@ def test_wrong_input_is_refused(name, backend):
     with pytest.raises(TypeError, match="token ids"):
         call(pe, x.long())
     with pytest.raises(TypeError, match="is a nested tensor; pad it"):
-        pe(torch.nested.nested_tensor([x[0, :3], x[1, :2]], layout=torch.jagged))
+        pe(torch.nested.nested_tensor([x[0, :3], x[1, :2]], layout=torch.jagged), place(pe, 3))
     with pytest.raises(TypeError, match="must be a torch.Tensor"):
         pe(x, [0, 1, 2, 3, 4])
     for dtype in (torch.float16, torch.bfloat16, torch.bool):

@@ -72,6 +72,12 @@ def test_along_the_axes_of_a_grid(shape, order, causal, small_blocks):
     check(posenc.Encoding(), q, k, v, lookups=lookups, causal=causal)
 
 
+def test_lookups_may_come_from_a_generator():
+    q, k, v = inputs(5, 7)
+    lookups, pe = LOOKUPS["both"](q, k), posenc.Encoding()
+    assert torch.equal(pe.attend(q, k, v, lookups=iter(lookups)), pe.attend(q, k, v, lookups=lookups))
+
+
 def test_second_derivatives(small_blocks):
     def attend(q, k, v, table):
         return posenc.Encoding().attend(q, k, v, causal=True, lookups=[Lookup(q, table, -3), Lookup(k, table, 0, True)])

@@ -41,6 +41,8 @@ def test_promises(kind):
     check_encoding(lambda model: FourierFeatures(2, 4, kind=kind), model=posenc.ModelSpec(pe.dim, 2))
 
 
-def test_points_of_another_width():
+def test_points_that_are_missing_or_of_another_width():
+    with pytest.raises(ValueError, match="a point for each token"):
+        FourierFeatures(2, 4)(torch.zeros(1, 6, 8))
     with pytest.raises(ValueError, match=r"\(5, 2\), but need 3 axes"):
         FourierFeatures(3, 4).encode(torch.zeros(5, 2))

@@ -73,6 +73,14 @@ def test_a_continuous_bias_keeps_its_values_in_a_larger_window():
     assert large.mlp is small.mlp
 
 
+def test_attached_to_torchs_own_layer():
+    layer, pe, x = torch.nn.MultiheadAttention(8, 2, batch_first=True), GridBias((2, 3), 2), torch.randn(1, 6, 8)
+    pe.weight.data.normal_()
+    expected = layer(x, x, x, attn_mask=pe.bias())
+    for ours, theirs in zip(posenc.attach(layer, pe)(x, x, x), expected, strict=True):
+        close(ours, theirs)
+
+
 Q = torch.zeros(1, 2, 6, 4)
 
 
@@ -85,7 +93,9 @@ Q = torch.zeros(1, 2, 6, 4)
         (lambda: GridBias((2, 2), 2).attend(Q, Q, Q), "4 patches.*6; use .resized"),
         (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, grid(3, 2)), r"span \(3, 2\).*\(2, 3\)"),
         (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, grid(2, 2)), r"\(4, 2\).*\(6, 2\)"),
-        (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, grid(2, 3).expand(3, -1, -1)), "3"),
+        (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, grid(2, 3).expand(3, -1, -1)), r"\(3, 2, 6, 6\).*\(1, 2, 6, 6\)"),
+        (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, q_positions=grid(2, 3), causal=True), "pass a mask"),
+        (lambda: posenc.DecomposedBias((2, 3), 4).attend(Q, Q, Q, q_positions=grid(2, 3), window=2), "pass a mask"),
         (lambda: GridBias((2, 3), 2).attend(Q, Q, Q, bias=torch.zeros(5, 5)), r"\(5, 5\).*\(1, 2, 6, 6\)"),
         (lambda: GridBias((2, 3), 2).resized((4, 4), "nearest"), "bicubic, bilinear, geometric"),
     ],

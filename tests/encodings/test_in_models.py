@@ -69,11 +69,11 @@ def test_swin_with_shifted_windows():
     same_outputs(model, named(model, "SwinAttention"), ported.swin, torch.randn(2, 3, 48, 72))
 
 
-@pytest.mark.parametrize("trained", [None, (2, 3)])
+@pytest.mark.parametrize("trained", [(0, 0), (2, 3)])
 def test_swin_v2(trained):
     from transformers.models.swinv2.modeling_swinv2 import Swinv2SelfAttention
 
-    layer = tiny(hf.Swinv2Config(), lambda config: Swinv2SelfAttention(config, 16, 2, (3, 5), trained or (0, 0)))
+    layer = tiny(hf.Swinv2Config(), lambda config: Swinv2SelfAttention(config, 16, 2, (3, 5), trained))
     same_outputs(layer, [layer], lambda layer: ported.swinv2(layer, trained), torch.randn(2, 15, 16))
 
 

@@ -28,5 +28,12 @@ def test_rotate_scales_from_the_first_position_that_needs_it(start):
         assert torch.equal(pe.rotate(q, q, offset=offset)[0], pe(q, offset=offset))
 
 
+def test_in_place_beside_rotary():
+    pe, (q, k) = posenc.Compose(posenc.Rotary(4), posenc.QueryTemperature(1, 2)), torch.randn(2, 1, 1, 5, 4)
+    expected = pe.rotate(q, k)
+    pe.rotate(q, k, inplace=True)
+    torch.testing.assert_close((q, k), expected)
+
+
 def test_build_takes_the_length_from_the_model():
     assert posenc.build("temperature", dim=8, num_heads=2, max_length=64).length == 64

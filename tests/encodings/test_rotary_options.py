@@ -119,6 +119,11 @@ def test_the_learned_example_matches_rotary_embedding_torch():
     close(ours.shift(ours(x), 3), ours(x, offset=3), 1e-5)
 
 
+class Logarithmic(posenc.Rotary):
+    def cos_sin(self, positions, **options):
+        return super().cos_sin(positions.double().log1p(), **options)
+
+
 X = torch.zeros(2, 1, 5, 8)
 
 
@@ -126,6 +131,7 @@ X = torch.zeros(2, 1, 5, 8)
     ("fail", "message"),
     [
         (lambda: posenc.Rotary(8, channels="middle"), "first, last"),
+        (lambda: Logarithmic(8).shift(X, 3), "has_linear_angles"),
         (lambda: posenc.Rotary(8, direction=0), "1 or -1"),
         (lambda: posenc.Rotary(8, attention_factor=0), "attention_factor must be above 0"),
         (lambda: posenc.Rotary(8).shift(X, torch.tensor([1, 2])), r"\(2,\).*\(2, 5\).*delta\[:, None\]"),

@@ -1,5 +1,7 @@
 """torch.compile, torch.export and ONNX Runtime, with a length that varies."""
 
+import copy
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -51,18 +53,25 @@ def test_offsets_do_not_recompile(name):
     assert counter.frame_count <= 2
 
 
+def with_gradients(run, block, x, positions):
+    x = x.to(block.pe.buffer_dtype)
+    out = run(x, positions)
+    return out.detach(), *torch.autograd.grad(out.sin().sum(), [x, *trainable(block)])
+
+
 @pytest.mark.graphs
 @every_scheme
 def test_inductor(name):
     block = Block(name)
-    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    compiled, wide = torch.compile(block, fullgraph=True, dynamic=True), copy.deepcopy(block).double()
     for length in (9, 50):
         x, positions, _ = inputs(length)
         is_bounded = name in ("learned", "learned-grid", "index", "fourier")
         given = (x.requires_grad_(), positions + (0 if is_bounded else 2**31 - LIMIT))
-        outs = compiled(*given), block(*given)
-        agree(outs[:1], outs[1:])
-        agree(*(torch.autograd.grad(out.sin().sum(), [x, *trainable(block)]) for out in outs))
+        ours, eager, exact = (with_gradients(*run, *given) for run in ((compiled, block), (block, block), (wide, wide)))
+        for found, usual, wanted in zip(ours, eager, exact, strict=True):
+            rounding = (usual - wanted).abs().max()  # what float32 costs without the compiler
+            close(found, wanted, 2 * rounding + 1e-5 * (1 + wanted.abs()))
 
 
 @pytest.fixture(scope="module")

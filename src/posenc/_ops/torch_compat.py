@@ -90,6 +90,10 @@ def transformed() -> bool:
     return is_compiling() or _C._are_functorch_transforms_active() or _C._is_tracing() or forward_ad._current_level >= 0
 
 
+def under_torch_func() -> bool:
+    return not is_compiling() and _C._are_functorch_transforms_active()
+
+
 def capturing(x: Tensor) -> bool:
     """Whether a graph is being made, so that the host cannot read `x`."""
     return tracer(x) is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())

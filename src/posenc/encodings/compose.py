@@ -69,7 +69,9 @@ class Compose(Encoding):
 
 class _BiasSum(RelativeBias):
     def __init__(self, biases: list[Any]) -> None:
-        if any(map(_overrides_attend, biases)) or len({bias.num_heads for bias in biases}) > 1:
+        if own := [type(bias).__name__ for bias in biases if _overrides_attend(bias)]:
+            raise ValueError(f"{own[0]} has an attend of its own, so it cannot share one attend with another bias")
+        if len({bias.num_heads for bias in biases}) > 1:
             raise ValueError(f"only biases with the same num_heads can share one attend, but got {biases}")
         super().__init__(biases[0].num_heads)
         self.biases: Any = nn.ModuleList(biases)

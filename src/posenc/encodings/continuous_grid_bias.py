@@ -18,7 +18,7 @@ class ContinuousGridBias(GridBiasBase):
     its own logit scale, and so attends with `scale=1.0`.
 
     Args:
-        trained_shape: the window in pretraining, which sets the unit of the offsets; by default `shape`.
+        trained_shape: the window in pretraining, which sets the unit of the offsets; None or zeros mean `shape`.
 
     Examples:
         >>> ContinuousGridBias((8, 8), 3).resized((16, 16)).bias().shape
@@ -32,7 +32,8 @@ class ContinuousGridBias(GridBiasBase):
         self, shape: Sequence[int], num_heads: int, *, trained_shape: Sequence[int] | None = None, hidden: int = 512
     ) -> None:
         super().__init__(shape, num_heads)
-        trained = self.shape if trained_shape is None else grids.grid_shape(trained_shape, self.axes)
+        given = () if trained_shape is None else grids.grid_shape(trained_shape, self.axes, least=0)
+        trained = grids.grid_shape(given) if any(given) else self.shape
         self.set_options(trained_shape=trained, hidden=checks.width("hidden", hidden))
         self.mlp = nn.Sequential(nn.Linear(self.axes, hidden), nn.ReLU(), nn.Linear(hidden, num_heads, bias=False))
 
@@ -48,6 +49,7 @@ class ContinuousGridBias(GridBiasBase):
 
     def resized(self, shape: Sequence[int]) -> "ContinuousGridBias":
         """A module for another window that shares this one's network. Offsets that both have keep their values."""
+        shape = grids.grid_shape(shape, self.axes)
         with torch.device("meta"):
             new = ContinuousGridBias(shape, self.num_heads, trained_shape=self.trained_shape, hidden=self.hidden)
         new.mlp = self.mlp

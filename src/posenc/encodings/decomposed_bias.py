@@ -62,7 +62,7 @@ class DecomposedBias(Encoding):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
         checks.heads(q, type(self).__name__, head_dim=self.head_dim)
-        given = positions, options.pop("q_positions", None)
+        given = positions, functional.pop_query_coordinates(options)
         at_queries, at_keys = functional.grid_coordinates(self.shape, q.shape[2], k.shape[-2], *given, q.device)
         lookups = [
             Lookup(

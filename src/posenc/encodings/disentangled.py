@@ -19,7 +19,8 @@ class Disentangled(Encoding):
 
     Args:
         buckets: DeBERTa's `position_buckets`.
-        max_distance: its `max_relative_positions`, or None if each bucket holds one distance.
+        max_distance: its `max_relative_positions`, or None if each bucket holds one distance. Where a config has −1,
+            DeBERTa uses `max_position_embeddings`.
         dropout: on the embeddings, in training.
 
     Examples:
@@ -78,8 +79,9 @@ class Disentangled(Encoding):
             norm: the encoder's `LayerNorm`, if it has one.
         """
         projections = {name: x for name, x in (("key_proj", key_proj), ("query_proj", query_proj)) if x is not None}
-        if not projections or not all(isinstance(x, nn.Module) for x in (embeddings, *projections.values())):
-            raise TypeError("from_modules takes an nn.Embedding and at least one nn.Linear, not their weights")
+        is_linear = bool(projections) and all(hasattr(x, "out_features") for x in projections.values())
+        if not is_linear or not isinstance(embeddings, nn.Module) or isinstance(norm, Tensor):
+            raise TypeError("from_modules takes modules: an nn.Embedding, at least one nn.Linear, and any norm")
         rows, dim = embeddings.weight.shape
         head_dim = next(iter(projections.values())).out_features // checks.width("num_heads", num_heads)
         with torch.device("meta"):

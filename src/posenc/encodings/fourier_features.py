@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from posenc import checks, functional
 from posenc.encodings.additive import Additive
+from posenc.functional import Offset
 
 Kind = Literal["gaussian", "nerf", "shap_e"]
 
@@ -23,6 +24,7 @@ class FourierFeatures(Additive):
 
     Args:
         std: the deviation of `weight`, which is `(axes, bands)`. It is random, and saved but not trained.
+            Like any weight, it is rounded by a cast to 16 bits.
 
     Examples:
         >>> FourierFeatures(1, 2, kind="nerf").encode(torch.tensor([0.5]))
@@ -42,6 +44,8 @@ class FourierFeatures(Additive):
         )
         super().__init__(2 * bands if is_random else axes * (2 * bands + 1))
         self.set_options(axes=axes, bands=bands, kind=kind, std=checks.number("std", std, above=0))
+        if std != 1 and not is_random:
+            raise ValueError(f"std={std} is for random features, and kind={kind!r} has none")
         if is_random:
             self.weight = nn.Parameter(torch.empty(axes, bands), requires_grad=False)
         else:
@@ -63,6 +67,12 @@ class FourierFeatures(Additive):
             new = cls(*weight.shape)
         new.weight = nn.Parameter(weight.detach().clone(), requires_grad=False)
         return new
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        """Add the features of one point to each token."""
+        if positions is None:
+            raise ValueError("FourierFeatures needs a point for each token; posenc.positions.sam gives those of a grid")
+        return super().forward(x, positions, offset=offset)
 
     def encode(self, positions: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         """The features of each point, computed in at least float32."""

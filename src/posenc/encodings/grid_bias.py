@@ -18,7 +18,8 @@ class GridBiasBase(Encoding):
     """Adds to each score a term for the offset from key to query on a grid. A subclass defines `table`.
 
     `positions` and `q_positions` are the integer coordinates of the patches, `(patches, axes)` or `(batch, patches,
-    axes)`; None is the whole grid. `causal` and `window` follow the order of the tokens. The bias is dense.
+    axes)`; None is the whole grid. `causal` and `window` follow the order of the tokens, and so cannot go with
+    `q_positions`. The bias is dense.
 
     Args:
         shape: that of the grid, or in Swin of a window.
@@ -46,17 +47,16 @@ class GridBiasBase(Encoding):
 
     def bias(self, positions: Tensor | None = None) -> Tensor:
         """The bias among all the tokens, `(heads, tokens, tokens)`, or with a batch axis if `positions` has one."""
-        given = positions is not None and checks.tensor("positions", positions).ndim > 1
-        tokens = self.prefix_tokens + (
-            positions.shape[-2] if positions is not None and given else math.prod(self.shape)
-        )
+        if positions is not None:
+            functional.check_coordinates(positions, self.axes)
+        tokens = self.prefix_tokens + (math.prod(self.shape) if positions is None else positions.shape[-2])
         found = self.between(self.table(), tokens, tokens, positions, None)
         return found if positions is not None and positions.ndim == 3 else found[0]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
         checks.heads(q, type(self).__name__, num_heads=self.num_heads)
         table = self.table().to(torch.promote_types(q.dtype, torch.float32))
-        bias = self.between(table, q.shape[2], k.shape[-2], positions, options.pop("q_positions", None))
+        bias = self.between(table, q.shape[2], k.shape[-2], positions, functional.pop_query_coordinates(options))
         if (given := options.pop("bias", None)) is not None:
             bias = functional.broadcast_bias(bias, q, k) + functional.broadcast_bias(given, q, k)
         return super().attend(q, k, v, bias=bias, **options)

@@ -96,6 +96,8 @@ class Learned(Additive):
         """
         old = self.weight.detach()
         append = checks.choice("method", method, Method) == "append"
+        if append and keep:
+            raise ValueError(f'keep={keep} is for "interpolate"; "append" keeps every row')
         options: dict[str, Any] = self.get_options() | {"max_length": max_length}
         new = Learned(**options, device=old.device if append else "meta", dtype=old.dtype)
         if not append:

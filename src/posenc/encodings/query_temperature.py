@@ -51,10 +51,18 @@ class QueryTemperature(Encoding):
         return functional.scale_tokens(q, factors, seq_dim=self.seq_dim)
 
     def rotate(
-        self, q: Tensor, k: Tensor, positions: Tensor | None = None, *, offset: Offset = 0, length: int | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor | None = None,
+        *,
+        offset: Offset = 0,
+        length: int | None = None,
+        inplace: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        count = checks.floats("q", q).shape[self.seq_dim]
+        count = q.shape[functional.sequence_axis(q, self.seq_dim, "q")]
         is_known = positions is None and type(offset) is type(count) is int and not torch.compiler.is_compiling()
         if is_known and offset + count + self.start <= self.length:
             return q, k  # every factor is 1
-        return self(q, positions, offset=offset), k
+        scaled = self(q, positions, offset=offset)
+        return q.copy_(scaled) if checks.flag("inplace", inplace) else scaled, k

@@ -15,6 +15,7 @@ class RotaryBase(Encoding):
     """Rotates pair `k` of each query and key by `position · frequencies[k]`. A subclass gives the frequencies.
 
     One whose angles are learned, or are not linear in position, overrides `cos_sin` too, with one value a pair.
+    It can `shift` keys only if it sets `has_linear_angles`.
 
     Args:
         head_dim: the width of the input, `(batch, heads, seq, head_dim)`. Channels that no pair covers pass through.
@@ -22,7 +23,7 @@ class RotaryBase(Encoding):
         layout: of `n` pairs, pair `k` is channels `(k, k + n)` as in Llama and GPT-NeoX, or `(2k, 2k+1)` as in GPT-J.
         seq_dim: the axis of the tokens; 1 for `(batch, seq, heads, head_dim)`.
         channels: whether the pairs are the first channels of a head, or the last as in DeepSeek.
-        direction: −1 turns the other way, which undoes a rotation.
+        direction: −1 turns the other way, which with the reciprocal attention factor undoes a rotation.
         attention_factor: multiplies the rotated channels, in place of the factor of a scaling rule.
 
     Examples:
@@ -38,6 +39,8 @@ class RotaryBase(Encoding):
     seq_dim: int
     channels: Channels = "first"  # pickles of release 0.1.0 lack these two
     direction: int = 1
+    #: Whether an overridden `cos_sin` still turns each pair in proportion to the position.
+    has_linear_angles: bool = False
     _frequencies: Frequencies
 
     def __init__(
@@ -127,6 +130,11 @@ class RotaryBase(Encoding):
             length: that which the keys were rotated for. A rule that depends on length requires it.
             inplace: overwrite `k`, which may be a slice of a cache.
         """
+        if type(self).cos_sin is not RotaryBase.cos_sin and not self.has_linear_angles:
+            raise ValueError(
+                f"{type(self).__name__} has angles of its own; if they are proportional to the position, "
+                "set has_linear_angles = True in the class, and otherwise rotate the keys afresh"
+            )
         if length is None and self._frequencies.depends_on_length:
             raise ValueError("these frequencies depend on the length; pass the length= that the keys were rotated for")
         deltas = functional.token_deltas(k, delta, seq_dim=self.seq_dim, axes=self.axes)

@@ -6,11 +6,18 @@ host, so make it once, outside any compiled region.
 
 from posenc._ops.torch_compat import all_true, without_autocast
 from posenc.functional import grids
-from posenc.functional._arguments import Offset, token_deltas, token_positions
+from posenc.functional._arguments import Offset, check_coordinates, sequence_axis, token_deltas, token_positions
 from posenc.functional.attention import attend, broadcast_bias
 from posenc.functional.biases import alibi, alibi_slopes, deberta_buckets, t5_bias, t5_buckets
 from posenc.functional.frequencies import Frequencies, Matrix
-from posenc.functional.grid_biases import BiasResampling, grid_bias, grid_bias_rows, grid_coordinates, resize_grid_bias
+from posenc.functional.grid_biases import (
+    BiasResampling,
+    grid_bias,
+    grid_bias_rows,
+    grid_coordinates,
+    pop_query_coordinates,
+    resize_grid_bias,
+)
 from posenc.functional.grids import resize_grid
 from posenc.functional.index import append_index
 from posenc.functional.lookups import Lookup, distance_range, pair_positions
@@ -38,6 +45,7 @@ __all__ = [
     "append_index",
     "attend",
     "broadcast_bias",
+    "check_coordinates",
     "check_table",
     "convert_layout",
     "cos_sin",
@@ -48,6 +56,7 @@ __all__ = [
     "grid_coordinates",
     "grids",
     "pair_positions",
+    "pop_query_coordinates",
     "resize_grid",
     "resize_grid_bias",
     "resize_table",
@@ -56,6 +65,7 @@ __all__ = [
     "row_range",
     "rows",
     "scale_tokens",
+    "sequence_axis",
     "sinusoid",
     "sinusoid_table",
     "t5_bias",

@@ -1,5 +1,7 @@
 """The `x`, `positions`, `offset` and `seq_dim` arguments, which every scheme reads the same way."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ def token_deltas(x: Tensor, delta: float | Tensor, *, seq_dim: int = -2, axes: i
     """How far each token of `x` is to move, in the shape of its positions."""
     seq_axis = sequence_axis(x, seq_dim)
     if not isinstance(delta, Tensor):
-        is_whole = not isinstance(delta, float)
+        is_whole = isinstance(delta, numbers.Integral)
         value = checks.integer("delta", delta) if is_whole else checks.number("delta", delta)
         wide = torch.float32 if x.is_mps else torch.float64
         delta = torch.full((), value, dtype=torch.int64 if is_whole else wide, device=x.device)

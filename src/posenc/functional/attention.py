@@ -41,6 +41,9 @@ def attend(
     """
     has_distances = bias is not None or window is not None
     if lookups:
+        lookups = checks.sequence("lookups", [lookups] if isinstance(lookups, Lookup) else lookups)
+        if strays := [lookup for lookup in lookups if not isinstance(lookup, Lookup)]:
+            raise TypeError(f"each of lookups must be a posenc.functional.Lookup, but got {checks.describe(strays[0])}")
         has_distances = has_distances or any(lookup.k_coordinates is None for lookup in lookups)
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
     if not is_aligned and mask is None and dense_bias is None and isinstance(q, Tensor) and q.is_nested and not lookups:

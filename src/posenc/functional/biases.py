@@ -70,6 +70,8 @@ def deberta_buckets(buckets: int = 256, max_distance: int | None = 512) -> list[
     exact = buckets // 2
     if buckets % 2:
         raise ValueError(f"buckets must be even, but got {buckets}")
+    if max_distance == -1:
+        raise ValueError("max_distance=-1 in a config stands for its max_position_embeddings; pass that")
     reach = checks.integer("max_distance", max_distance, exact + 2, checks.MAX_WIDTH)
     gaps = torch.arange(reach, -reach - 1, -1, device="cpu")
     # In float32, since DeBERTa's rounding decides where a bucket ends.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -59,6 +59,18 @@ def grid_coordinates(
             found = tuple((widest.amax(0) + 1).tolist())
             raise ValueError(f"the coordinates span {found}, but the table is for {tuple(shape)}; use .resized")
     return at_queries, at_keys
+
+
+def pop_query_coordinates(options: dict[str, Any]) -> Tensor | None:
+    """Take `q_positions` out of the options of a grid scheme's `attend`, unless a mask would need their order."""
+    coordinates: Tensor | None = options.pop("q_positions", None)
+    has_documents = options.get("documents") is not None and options.get("q_documents") is None
+    if coordinates is not None and (options.get("causal") or options.get("window") is not None or has_documents):
+        raise ValueError(
+            "q_positions are coordinates here, so they do not say where a query stands among the keys; "
+            "pass a mask in place of causal or window, and q_documents with documents"
+        )
+    return coordinates
 
 
 def grid_bias(

@@ -8,7 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from posenc import Additive, Compose, Encoding, LearnedGrid, RelativeBias, RotaryBase, checks
+from posenc import (
+    Additive,
+    Compose,
+    DecomposedBias,
+    Encoding,
+    GridBiasBase,
+    LearnedGrid,
+    RelativeBias,
+    RotaryBase,
+    checks,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -99,11 +109,12 @@ def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, 
     parts = encoding.parts if isinstance(encoding, Compose) else [encoding]
     if any(isinstance(part, (Additive, RotaryBase)) and part.seq_dim != -2 for part in parts):
         raise refuse("attach follows the layer's batch_first by itself; build the scheme without seq_dim")
-    if encoding.axes is not None and not isinstance(encoding, LearnedGrid):
+    grids = [part for part in parts if isinstance(part, (LearnedGrid, GridBiasBase, DecomposedBias))]
+    if encoding.axes is not None and len(grids) < len(parts):
         raise refuse("it needs the coordinates of a grid, and torch's layers are given none")
     if encoding.extra_channels:
         raise refuse("it makes the embeddings wider than the layer; apply it before a projection instead")
-    length = encoding.prefix_tokens + math.prod(encoding.shape) if isinstance(encoding, LearnedGrid) else 1
+    length = getattr(grids[0], "prefix_tokens", 0) + math.prod(grids[0].shape) if grids else 1
     x = attention.out_proj.weight.new_zeros(1, length, attention.embed_dim).detach()
     q = x.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
     was_training = encoding.training

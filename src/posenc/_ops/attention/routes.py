@@ -19,7 +19,7 @@ def attend(call: Call) -> Tensor:
         raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
     batch, _, queries, keys = call.shape
     if batch == 0 or queries == 0 or keys == 0:
-        return q[..., :1].expand(-1, -1, -1, v.shape[-1]) * 0
+        return _zeros(call)
     call = sdpa.with_positive_scale(call)
     if not transformed():
         return _eager(call)
@@ -27,6 +27,14 @@ def attend(call: Call) -> Tensor:
         return _with_width_of(v, _compiled(sdpa.with_one_width(call) if q.is_cpu else call))
     found = sdpa.as_given(call)
     return sdpa.attend(call) if found is None else found
+
+
+def _zeros(call: Call) -> Tensor:
+    """They depend on every input, since DDP waits for the gradient of each weight."""
+    weights = {} if call.formula is None else call.formula.weights()
+    inputs = [x for x in (*call.tensors().values(), *weights.values()) if x.is_floating_point()]
+    nothing = torch.stack([x[None][:0].sum().to(call.q.dtype) for x in inputs]).sum()
+    return nothing.expand(*call.shape[:3], call.v.shape[3]).clone()
 
 
 def _eager(call: Call) -> Tensor:

@@ -2,16 +2,22 @@
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from posenc._ops.attention import scores
 from posenc._ops.attention.call import Call
-from posenc._ops.torch_compat import exporting, jit_tracing, transformed
+from posenc._ops.torch_compat import exporting, jit_tracing, transformed, under_torch_func
 
 
 def attend(call: Call) -> Tensor:
     terms = scores.terms(call)
-    return terms.result(with_bias(call.replace(q=terms.in_order(call.q)), terms.bias))
+    call = call.replace(q=terms.in_order(call.q))
+    if under_torch_func() and torch.is_grad_enabled():
+        # A transform hides that the bias needs a gradient, so SDPA would choose a kernel that has none for it.
+        with sdpa_kernel(SDPBackend.MATH):
+            return terms.result(with_bias(call, terms.bias))
+    return terms.result(with_bias(call, terms.bias))
 
 
 def as_given(call: Call) -> Tensor | None:
