@@ -52,7 +52,7 @@ def grid_coordinates(
         raise ValueError(
             f"q_positions has {len(at_queries)} rows but positions has {len(at_keys)}; give the same batch"
         )
-    if (positions is not None or q_positions is not None) and queries and keys:
+    if (positions is not None or q_positions is not None) and queries > 0 and keys > 0:
         widest = torch.maximum(at_queries.amax(1) - at_keys.amin(1), at_keys.amax(1) - at_queries.amin(1))
         fits = torch.stack([widest[:, axis] < size for axis, size in enumerate(shape)])
         if not all_true(fits, "two coordinates are too far apart for the table"):

@@ -179,10 +179,9 @@ def _rotate(
         )
     if inplace is not False and checks.flag("inplace", inplace):
         _check_writable(xs, source)
-    skipped = 0
-    if channels != "first":
+    if channels != "first" and channels != "last":
         checks.choice("channels", channels, Channels)
-        skipped = xs[0].shape[-1] - 2 * pairs
+    skipped = xs[0].shape[-1] - 2 * pairs if channels == "last" else 0
     inverse = direction != 1 and checks.sign("direction", direction) < 0
     return dispatch.rotate(xs, source, dispatch.Rotation(layout == "interleaved", seq_axis, inverse, skipped), inplace)
 
