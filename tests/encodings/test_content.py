@@ -6,6 +6,8 @@ import transformers as hf
 
 import posenc
 from posenc import functional
+from posenc.lab.comparison.records import Settings
+from posenc.lab.comparison.schemes import prepare_schemes
 from tests.oracle import close
 
 
@@ -56,7 +58,7 @@ def test_transformer_xl_at_any_positions(layout, step):
     pe, q, k = posenc.TransformerXL(12, 2, 4, layout=layout).double(), random(2, 2, 5, 4), random(2, 1, 7, 4)
     positions = torch.arange(7, dtype=torch.float64 if step < 1 else None) * step + torch.tensor([[0], [40]])
     waves = posenc.Sinusoidal(12, layout=layout).encode(positions[:, 2:, None] - positions[:, None], dtype=q.dtype)
-    table = (waves @ pe.weight.T).unflatten(-1, (2, 4))
+    table = (waves @ pe.projection.weight.T).unflatten(-1, (2, 4))
     scores = (q + pe.u[:, None]) @ k.mT + torch.einsum("bhid,bijhd->bhij", q + pe.v[:, None], table)
     close(weights_of(pe, q, k, positions), (scores / 2).softmax(-1), 1e-12)
 
@@ -90,6 +92,12 @@ def test_decomposed_with_pooled_queries_or_keys(q_shape, k_shape):
     at_keys, at_queries = cells(*k_shape) * k_stride + k_stride - 1, cells(*q_shape) * q_stride
     ours = weights_of(posenc.DecomposedBias.from_weight(*tables), q, k, at_keys, q_positions=at_queries)
     close(ours[:, 0], scores.softmax(-1))
+
+
+def test_compare_scores_them_past_the_training_length():
+    settings = Settings()
+    for spec in prepare_schemes(["shaw", "transformer-xl", "disentangled", "temperature"], settings):
+        assert spec.lengths == tuple(settings.lengths), spec.unable
 
 
 Q = torch.zeros(1, 2, 6, 4)

@@ -20,7 +20,7 @@ ROWS_PER_TOKEN = 8
 class TransformerXL(Encoding):
     """Scores `(q_i + u) · k_j + (q_i + v) · W R(i − j)`, before the scale (Dai et al., 2019).
 
-    `R` is the sinusoid at the model's width. `weight` is `W`, as in an `nn.Linear`: `(num_heads · head_dim, dim)`.
+    `R` is the sinusoid at the model's width. `projection` is `W`, an `nn.Linear` from `dim` to all the heads.
     `u` and `v` are `(num_heads, head_dim)`. Each layer of a checkpoint has its own.
 
     Args:
@@ -56,13 +56,13 @@ class TransformerXL(Encoding):
             head_dim=checks.head_dim(head_dim, dim, num_heads), layout=checks.choice("layout", layout, Layout)
         )
         self.register_constant("_ladder", Frequencies.from_base(dim))
-        self.weight = new_table(num_heads * self.head_dim, dim, device, dtype)
+        self.projection = nn.Linear(dim, num_heads * self.head_dim, bias=False, device=device, dtype=dtype)
         self.u, self.v = (new_table(num_heads, self.head_dim, device, dtype) for _ in range(2))
-        self.to(self.weight.device)  # so that the frequencies are copied now, and not in the first call
+        self.to(self.u.device)  # so that the frequencies are copied now, and not in the first call
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=1 / math.sqrt(self.dim))
+        nn.init.normal_(self.projection.weight, std=1 / math.sqrt(self.dim))
         nn.init.normal_(self.u, std=INIT_STD)
         nn.init.normal_(self.v, std=INIT_STD)
 
@@ -82,14 +82,16 @@ class TransformerXL(Encoding):
             layout=layout or ("sin_cos" if is_xlnet else "interleaved"),
             device="meta",
         )
-        for name, given in (("weight", weight), ("u", u), ("v", v)):
-            setattr(new, name, copy_of(checks.shape(name, given, tuple(getattr(new, name).shape), repr(new))))
+        what = f"{cls.__name__}({new.extra_repr()})"
+        new.projection.weight = copy_of(checks.shape("weight", weight, tuple(new.projection.weight.shape), what))
+        new.u = copy_of(checks.shape("u", u, (heads, head_dim), what))
+        new.v = copy_of(checks.shape("v", v, (heads, head_dim), what))
         return new.to(weight.device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
         checks.heads(q, type(self).__name__, num_heads=self.num_heads, head_dim=self.head_dim)
         dtype = torch.promote_types(q.dtype, torch.float32)
-        weight = self.weight.to(dtype).reshape(self.num_heads, self.head_dim, self.dim)
+        weight = self.projection.weight.to(dtype).reshape(self.num_heads, self.head_dim, self.dim)
         for_keys, for_positions = (q + self.u.to(dtype)[:, None]).to(q.dtype), q + self.v.to(dtype)[:, None]
 
         at_queries, at_keys = functional.pair_positions(q, k, positions, options.get("q_positions"))

@@ -157,8 +157,8 @@ class Call:
         shift = self.shift + block.queries.start - block.keys.start
         lookups = []
         for index, lookup in enumerate(self.lookups):
-            skipped = places[_name(index, "table")][1].start or 0 if lookup.table is not None else 0
-            lookups.append(lookup.with_tensors(_of_lookup(index, parts), lookup.first_distance + skipped))
+            used = _ALL if lookup.table is None else places[_name(index, "table")][1]
+            lookups.append(lookup.with_tensors(_of_lookup(index, parts), lookup.first_distance + (used.start or 0)))
         first_distance = self.first_distance + self._first_column(block)
         return self.replace(shift=shift, first_distance=first_distance, lookups=tuple(lookups), **parts)
 
