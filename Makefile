@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint lint-scripts docs pictures explorer-models bench
-.PHONY: test-slow test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
+.PHONY: test-slow test-graphs-sample test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -46,6 +46,10 @@ test-slow: .venv/developer
 
 test-graphs: .venv/developer
 	$(BIN)/pytest -q -n 2 --dist worksteal -m graphs
+
+# Inductor takes up to a minute for each scheme, so CI gives it one of each kind.
+test-graphs-sample: .venv/developer
+	$(BIN)/pytest -q -m graphs -k "not test_inductor or sinusoidal-scaled or rotary-dynamic or t5 or shaw"
 
 # Needs GCC on Linux. Python itself leaks at exit, so leak detection is off.
 test-sanitizers: .venv/developer

@@ -283,6 +283,7 @@ def test_activation_checkpointing(name, reentrant, backend):
 
 
 @every_scheme
+@pytest.mark.slow
 def test_eight_threads_share_a_module(name):
     block = Block(name)
     inputs = [torch.randn(64, 10 + 5 * n, DIM) for n in range(16)]

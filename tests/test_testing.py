@@ -182,6 +182,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("scheme", "promise", "reason"), FAULTS, ids=lambda value: getattr(value, "__name__", ""))
+@pytest.mark.slow
 def test_a_fault_is_named(scheme, promise, reason):
     with pytest.raises(AssertionError, match=f"{scheme.__name__} breaks the promise '{promise}': .*{reason}"):
         check_encoding(scheme, model=SMALL, skip=set(PROMISES) - {promise})

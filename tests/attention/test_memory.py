@@ -59,6 +59,7 @@ def check_linear(attend, v_width=4, **options):
 
 @pytest.mark.parametrize("name", ["alibi", "t5"])
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
 def test_nothing_is_length_by_length(name, option):
     check_linear(build(name, 2).float().attend, **OPTIONS[option])
 

@@ -132,6 +132,7 @@ def test_a_table_that_cannot_fit(cli, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_order(cli):
     found = json.loads(cli("order", "--train", "--steps", 50, "--json")[1])
     assert found["shifts"]["words"] == ["lion", "kills", "tiger"]

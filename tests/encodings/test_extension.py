@@ -83,6 +83,7 @@ def test_float_positions_take_an_offset_exactly():
     assert column.tolist() == [[2**24 + 0.25]]
 
 
+@pytest.mark.slow
 def test_a_rotary_scheme_that_overrides_its_angles_is_honoured():
     rope, x = LearnedFrequencies(4), torch.tensor([[0.0, 1.0, 0.0, 0.0]])
     rope.rates.data[1] = 0.5

@@ -48,6 +48,7 @@ def test_each_kind_is_replaced(name):
 
 
 @pytest.mark.parametrize("name", sorted(SOUND.keys() - {"direct forward", "offset", "position ids"}))
+@pytest.mark.slow
 def test_the_line_of_python_equals_the_module(name):
     model, ids = SOUND[name]().eval(), tokens()
     function = eval(posenc.audit(model, (ids,)).findings[0].python)
