@@ -17,7 +17,12 @@ _COLORS |= {"interpolate": COLORS[1], "append": COLORS[3], SLIDING: "black", UNC
 
 
 def encodings(found: Inspection) -> "Figure":
-    """A panel for each of a model's encodings."""
+    """A panel for each of a model's encodings.
+
+    Examples:
+        >>> from posenc import plot, pretrained
+        >>> plot.save(encodings(pretrained.inspect("openai/whisper-tiny")), "whisper.png")  # doctest: +SKIP
+    """
     charts: list[Chart] = []
     for part in found.parts:
         encoding = part.encoding
@@ -38,7 +43,13 @@ def encodings(found: Inspection) -> "Figure":
 
 
 def losses(found: Evaluation, *, ax: Axes = None) -> "Figure":
-    """Loss against position, a line for each method."""
+    """Loss against position, a line for each method.
+
+    Examples:
+        >>> from posenc import plot, pretrained
+        >>> found = pretrained.evaluate("distilbert/distilgpt2", "And so on. " * 99, length=256)  # doctest: +SKIP
+        >>> plot.save(losses(found), "loss.png")  # doctest: +SKIP
+    """
     middles = [(first + end) / 2 for first, end in found.steps]
     lines = []
     for score in sorted(found.scores, key=lambda score: score.method == SLIDING):  # it is drawn over its twin
