@@ -63,9 +63,10 @@ def test_example(script, capsys):
 
 
 @pytest.mark.notebook
-def test_notebook(tmp_path):
+def test_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other work, two threads spend minutes waiting for each other
     notebook = nbformat.read(ROOT / "examples" / "from_formula_to_model.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     text = "\n".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
     assert re.findall(r"^(Not yet|Right)\.", text, re.MULTILINE) == ["Not yet", "Not yet", "Right"]
