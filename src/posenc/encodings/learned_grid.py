@@ -9,7 +9,7 @@ from torch.types import Device
 
 from posenc import checks
 from posenc.encodings.additive import Additive
-from posenc.encodings.learned import INIT_STD, new_table
+from posenc.encodings.learned import INIT_STD, copy_of, new_table
 from posenc.functional import Offset, grids
 from posenc.functional.grids import Resampling
 
@@ -59,7 +59,7 @@ class LearnedGrid(Additive):
         weight = weight.squeeze(0) if checks.tensor("weight", weight).ndim == 3 else weight
         grids.check_grid_table(weight, grids.grid_shape(shape), prefix_tokens)
         new = LearnedGrid(shape, weight.shape[1], prefix_tokens=prefix_tokens, device="meta")
-        new.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+        new.weight = copy_of(weight)
         return new
 
     def resized(self, shape: Sequence[int], *, mode: Resampling = "bicubic", antialias: bool = False) -> "LearnedGrid":

@@ -127,6 +127,11 @@ def or_arange(x: Tensor, seq_axis: int, positions: Tensor | None, axes: int = 1)
     return torch.arange(x.shape[seq_axis], device=x.device)[None, :, None].expand(1, -1, axes)
 
 
+def one_for_each(name: str, values: Tensor, x: Tensor) -> Tensor:
+    """One value for each of the queries or keys in `x`, as `(rows or 1, tokens)`."""
+    return per_token(name, values, x, 2, False)[..., 0]
+
+
 def per_token(name: str, values: Tensor, x: Tensor, seq_axis: int, has_channels: bool) -> Tensor:
     """View `values`, one for each token of `x`, as `(rows or 1, seq, channels)`."""
     shape, length = values.shape, x.shape[seq_axis]

@@ -9,7 +9,7 @@ from posenc import checks
 from posenc._ops import attention
 from posenc._ops.attention import Bias, Call, Formula, masks
 from posenc._ops.torch_compat import all_true
-from posenc.functional._arguments import per_token
+from posenc.functional._arguments import one_for_each
 from posenc.functional.lookups import Lookup, checked
 
 
@@ -98,7 +98,7 @@ def attend(
 
 
 def _each(name: str, token: str, values: Tensor, x: Tensor) -> Tensor:
-    return per_token(f"{name} (one for each {token})", values, x, 2, False)[..., 0]
+    return one_for_each(f"{name} (one for each {token})", values, x)
 
 
 def _documents_at(q_positions: Tensor, positions: Tensor, documents: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from posenc import checks
 from posenc._ops import attention
 from posenc._ops.attention import scores
 from posenc._ops.torch_compat import capturing
-from posenc.functional._arguments import per_token
+from posenc.functional._arguments import one_for_each
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,12 @@ def checked(lookup: Lookup, call: attention.Call) -> attention.Lookup:
     table = table.to(call.dtype) * call.factor if lookup.scaled else table.to(call.dtype)
     found = attention.Lookup(vectors, table, checks.integer("first_distance", lookup.first_distance), lookup.of_keys)
     if lookup.q_coordinates is not None or lookup.k_coordinates is not None:
-        found.q_coordinates = _each("q_coordinates", checks.integers("q_coordinates", lookup.q_coordinates), call.q)
-        found.k_coordinates = _each("k_coordinates", checks.integers("k_coordinates", lookup.k_coordinates), call.k)
+        found.q_coordinates = one_for_each(
+            "q_coordinates", checks.integers("q_coordinates", lookup.q_coordinates), call.q
+        )
+        found.k_coordinates = one_for_each(
+            "k_coordinates", checks.integers("k_coordinates", lookup.k_coordinates), call.k
+        )
     elif not call.is_counted:
         for positions in call.positions():
             checks.integers("positions", positions)
@@ -73,9 +77,11 @@ def pair_positions(q: Tensor, k: Tensor, positions: Tensor | None, q_positions: 
     """Where `attend` takes the queries and the keys to stand, each `(1 or batch, tokens)`."""
     queries, keys = q.shape[2], checks.floats("k", k).shape[2]
     positions = torch.arange(keys, device=k.device) if positions is None else checks.positions(positions)
-    positions = _each("positions (one for each key)", positions, k)
+    positions = one_for_each("positions (one for each key)", positions, k)
     if q_positions is not None:
-        return _each("q_positions (one for each query)", checks.positions(q_positions, "q_positions"), q), positions
+        return one_for_each(
+            "q_positions (one for each query)", checks.positions(q_positions, "q_positions"), q
+        ), positions
     if queries > keys:
         raise ValueError(f"there are {queries} queries but only {keys} keys; pass q_positions to say where they stand")
     return positions[:, keys - queries :], positions
@@ -86,7 +92,3 @@ def distance_range(q_positions: Tensor, k_positions: Tensor) -> tuple[int, int] 
     if any(x.is_floating_point() or capturing(x) or x.numel() == 0 for x in (q_positions, k_positions)):
         return None
     return scores.distance_range(q_positions, k_positions)
-
-
-def _each(name: str, values: Tensor, x: Tensor) -> Tensor:
-    return per_token(name, values, x, 2, False)[..., 0]

@@ -1,6 +1,5 @@
 """The blocks as one step of autograd, which keeps nothing of the size of the scores."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from posenc._ops.attention import blocks, fused, planning, randomness, sdpa
 from posenc._ops.attention.call import Call
+from posenc._ops.torch_compat import without_autocast
 
 
 def attend(call: Call) -> Tensor:
@@ -43,8 +43,7 @@ class _Blocks(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         call = ctx.options.with_tensors(dict(zip(ctx.names, tensors, strict=True)))
-        without_autocast = nullcontext() if grad.is_meta else torch.autocast(grad.device.type, enabled=False)
-        with without_autocast, randomness.drawing_from(ctx.states, grad.device):
+        with without_autocast(grad), randomness.drawing_from(ctx.states, grad.device):
             found = blocks.backward(call, ctx.plan, ctx.wanted, out, lse, grad)
         return None, None, *(found.get(name) for name in ctx.names)
 

@@ -11,7 +11,7 @@ from posenc._ops.angles import working_dtype
 from posenc._ops.attention import blocks, formula, fused, masks, planning, randomness, scores
 from posenc._ops.attention.call import WEIGHT, Call
 from posenc._ops.attention.lookup import Lookup
-from posenc._ops.torch_compat import autograd_inside_operator
+from posenc._ops.torch_compat import autograd_inside_operator, without_autocast
 
 # An operator takes only tensors and scalars. `names` and `wanted` are lists of the tensors' names, a line each.
 _ARGUMENTS = (
@@ -111,8 +111,7 @@ def _rebuilt(
     if "handle" in named:
         call = call.replace(formula=formula.from_handle(named["handle"]))
     states = randomness.seeded(int(named["seed"]), q.device) if "seed" in named else {}
-    without_autocast = torch.autocast(q.device.type, enabled=False)
-    with autograd_inside_operator(), without_autocast, randomness.drawing_from(states, q.device):
+    with autograd_inside_operator(), without_autocast(q), randomness.drawing_from(states, q.device):
         yield masks.counted(call)
 
 
