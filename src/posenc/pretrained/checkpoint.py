@@ -1,60 +1,95 @@
 """A model's files, in a folder or on the hub. Each is fetched when first needed, and none is unpickled or run."""
 
-import io
 import json
-import logging
-import math
 import os
-import re
+import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from posenc import _extras
 from posenc._progress import ProgressCallback, silent
+from posenc.pretrained import folders, hub
+from posenc.pretrained.remote_weights import RemoteWeights
+from posenc.pretrained.weight_names import refuse_wrapped
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
-_TIMEOUT = 20  # seconds
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".md", "")
+_ADAPTER = "adapter_config.json"
+#: Suffixes of the model card and the licence, and of the other files that go with the weights.
+_NOTES = (".md", "")
+_SETTINGS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".metadata")
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str], report: ProgressCallback = silent) -> None:
+    """A folder, or one commit of a model on the hub.
+
+    Args:
+        revision: a branch, tag or commit on the hub; by default main.
+        subfolder: the folder inside `model` that holds config.json. Files are named from there.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        report: ProgressCallback = silent,
+        *,
+        revision: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not isinstance(model, (str, os.PathLike)):
             raise TypeError(f"model must be a hub name or a folder, but got a {type(model).__name__}")
-        self.name, self._report = os.fspath(model), report
-        #: None for a model on the hub.
-        self.folder: Path | None = Path(self.name).expanduser()
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"revision={revision!r} must be a string that names a branch, tag or commit")
+        name, self._subfolder = os.fspath(model), folders.check_subfolder(subfolder)
+        self.name = posixpath.join(name, self._subfolder) if self._subfolder else name
+        #: None for a model that is read from the hub.
+        self.folder: Path | None = None
+        #: The commit that every file comes from; None for a folder.
+        self.commit: str | None = None
         #: Whether the hub was out of reach, so that the files are those which happen to be in its cache.
         self.cached_only = False
-        if self.name and self.folder.is_dir():
-            self.files = _walk(self.folder)
-        elif self.folder.is_file():
-            raise NotADirectoryError(f"{self.name} is a file; name the model's folder, which holds {CONFIG}")
-        elif isinstance(model, str) and _HUB_NAME.fullmatch(model):
-            self.folder, self.files = self._find_on_hub()
+
+        root = Path(name).expanduser()
+        if name and root.is_dir():
+            if revision is not None:
+                raise ValueError(f"{name} is a folder, and only a model on the hub has revisions; leave revision= out")
+            self.folder = root / self._subfolder
+        elif root.is_file():
+            raise NotADirectoryError(f"{name} is a file; name the model's folder, which holds {CONFIG}")
+        elif isinstance(model, str) and hub.NAME.fullmatch(model):
+            self._hub = hub.Repository(name, revision, self._subfolder, report)
+            self.commit, self.folder = self._hub.commit, self._hub.cached_folder
+            self.cached_only = self.folder is not None
         else:
-            raise FileNotFoundError(f"there is no folder {self.name!r}, and a name on the hub looks like owner/model")
+            raise FileNotFoundError(f"there is no folder {name!r}, and a name on the hub looks like owner/model")
+
+        self.files = folders.visible(self._hub.files if self.folder is None else folders.walk(self.folder))
+        if self._subfolder and not self.files:
+            raise FileNotFoundError(f"{name} has no files in subfolder={self._subfolder!r}; check the spelling")
         if CONFIG not in self.files:
-            raise FileNotFoundError(f"{self.name} has no {CONFIG}; name a model that transformers saved")
+            raise self._no_config()
         self.config = self.read_json(CONFIG)
+        self._remotes: dict[str, RemoteWeights] = {}
+        if self.folder is not None:
+            with suppress(ValueError, OSError):  # a damaged list of modules is an error only where it is needed
+                if modules := self._module_folders():
+                    self.files = folders.visible(folders.walk(self.folder, modules))
 
     def path(self, file: str) -> Path:
-        if self.folder is not None:
-            return self.folder / file
-        from huggingface_hub import hf_hub_download
-
-        with self._hub_errors():
-            return Path(hf_hub_download(self.name, file, tqdm_class=_progress(f"downloading {file}", self._report)))
+        if self.folder is None:
+            return self._hub.download(file)
+        path = self.folder / file
+        if folders.dangles(path):
+            raise FileNotFoundError(
+                f"{file} of {self.name} is a link to {path.readlink()}, which does not exist; restore that or remove "
+                "the link, and copy a folder of links with cp -rL"
+            )
+        return path
 
     def read_json(self, file: str, kind: type = dict) -> Any:
         """The file's content, which is empty if there is no such file."""
@@ -79,7 +114,7 @@ class Checkpoint:
             if self._is_here(WEIGHTS):
                 with self.open(WEIGHTS) as weights:
                     return dict.fromkeys(weights.keys(), WEIGHTS)
-            return dict.fromkeys(self._remote_header(WEIGHTS), WEIGHTS)
+            return dict.fromkeys(self._remote(WEIGHTS).names, WEIGHTS)
         if INDEX not in self.files:
             raise self._missing(WEIGHTS)
         found = self.read_json(INDEX).get("weight_map")
@@ -94,6 +129,8 @@ class Checkpoint:
         found = [name for name in self.tensors if name == ending or name.endswith("." + ending)]
         if len(found) > 1:
             raise ValueError(f"{self.name} has both {found[0]} and {found[1]}; save one model to a folder")
+        if not found:
+            refuse_wrapped(self.tensors, self.name)  # it may be there, with a wrapper in the middle of its name
         return found[0] if found else None
 
     def tensor(self, name: str) -> Tensor:
@@ -102,19 +139,7 @@ class Checkpoint:
         if self._is_here(file):
             with self.open(file) as weights:
                 return weights.get_tensor(name).clone()  # type: ignore[no-any-return]
-        from huggingface_hub import HfFileSystem
-
-        entry = self._remote_header(file)[name]
-        if entry.dtype not in _FLOATS:
-            raise TypeError(f"{name} of {self.name} holds {entry.dtype}, but a position table must hold floats")
-        first, end = entry.data_offsets
-        # safetensors opens only local files, and this one may take gigabytes. Its offsets count from after the header.
-        with self._hub_errors(), HfFileSystem().open(f"{self.name}/{file}", cache_type="none") as remote:
-            remote.seek(8 + int.from_bytes(remote.read(8), "little") + first)
-            data = bytearray(remote.read(end - first))
-        if not data or len(data) != math.prod(entry.shape) * _FLOATS[entry.dtype].itemsize:
-            raise ValueError(f"{file} of {self.name} is truncated or damaged at {name}")
-        return torch.frombuffer(data, dtype=_FLOATS[entry.dtype]).view(entry.shape)
+        return self._remote(file).tensor(name)
 
     @contextmanager
     def open(self, file: str) -> Iterator[Any]:
@@ -126,28 +151,72 @@ class Checkpoint:
                 f"{file} of {self.name} is truncated or damaged ({error}); download it again, with git lfs if cloned"
             ) from None
 
+    def module_files(self) -> list[str]:
+        """The files, at any depth, in the folders of sentence-transformers' further modules."""
+        prefixes = tuple(f"{folder}/" for folder in self._module_folders())
+        return [file for file in self.files if f"{file}/".startswith(prefixes)]
+
     def standard_files(self) -> list[str]:
-        """What transformers and sentence-transformers read, with licence and model card; no other copy of weights."""
-        modules = {str(entry.get("path")) for entry in self.read_json("modules.json", list) if isinstance(entry, dict)}
+        """What transformers and sentence-transformers read, with licence and model card; no other copy of weights.
+
+        A folder's files come before those of the folders inside it.
+        """
+        if _ADAPTER in self.files:
+            # transformers applies it only if peft is installed, and peft applies it to the model that it names.
+            raise ValueError(
+                f"{self.name} holds an adapter beside the model, which only some loaders apply; merge it with peft's "
+                f"merge_and_unload and save the result, or use a folder without {_ADAPTER}"
+            )
         kept = set(self.tensors.values())
         for file in self.files:
             folder, _, name = file.rpartition("/")
-            if folder and folder in modules and name == "pytorch_model.bin" and f"{folder}/{WEIGHTS}" not in self.files:
+            is_unused_index = name.endswith(".index.json") and (file != INDEX or WEIGHTS in self.files)
+            is_described = Path(name).suffix in _NOTES + _SETTINGS
+            if folder in ("", "additional_chat_templates") and is_described and not is_unused_index:
+                kept.add(file)
+        for file in self.module_files():
+            folder, _, name = file.rpartition("/")
+            if name == "pytorch_model.bin" and f"{folder}/{WEIGHTS}" not in self.files:
                 raise self._missing(f"{folder}/{WEIGHTS}")
-            if name.endswith(".index.json") and (file != INDEX or WEIGHTS in self.files):
-                continue
-            if folder in {"", "additional_chat_templates", *modules}:
-                kept |= {file} if Path(name).suffix in _DESCRIPTIONS or (folder and name == WEIGHTS) else set()
-        return sorted(kept)
+            if not name.endswith((*PICKLES, ".py", ".pyc")):
+                kept.add(file)
+        return sorted(kept, key=lambda file: (file.count("/"), file))
+
+    def settings_files(self) -> list[str]:
+        """The files beside the weights that configure the model, its tokenizer and its processor."""
+        return [file for file in self.files if "/" not in file and file.endswith(_SETTINGS)]
 
     def fetch(self) -> Path:
-        """A folder with all the standard files, and weights that are whole."""
-        for file in self.standard_files():
+        """A folder that transformers can load, with weights that are whole."""
+        files = self.standard_files()
+        refuse_wrapped(self.tensors, self.name)
+        if self.folder is not None:  # nothing to download, and no loader minds a dangling link to a model card
+            files = [file for file in files if Path(file).suffix not in _NOTES]
+        for file in files:
             self.path(file)
         for file in set(self.tensors.values()):
             with self.open(file):
                 pass
         return self.path(CONFIG).parent
+
+    def _module_folders(self) -> set[str]:
+        modules = [entry.get("path") for entry in self.read_json("modules.json", list) if isinstance(entry, dict)]
+        routed = self.read_json("router_config.json").get("types") or ()
+        return {posixpath.normpath(str(folder)) for folder in (*modules, *routed)} - {"."}
+
+    def _no_config(self) -> OSError:
+        if _ADAPTER in self.files:
+            return FileNotFoundError(
+                f"{self.name} is only an adapter; name its base model, or merge the two with peft's merge_and_unload "
+                "and save the result"
+            )
+        models = [
+            posixpath.join(self._subfolder, folder)
+            for folder, name in map(posixpath.split, self.files)
+            if name == CONFIG and not folder.endswith(("Pooling", "Dense", "Normalize"))
+        ]
+        fix = f"give subfolder= one of {', '.join(models[:8])}" if models else "name a model that transformers saved"
+        return FileNotFoundError(f"{self.name} has no {CONFIG}; {fix}")
 
     def _missing(self, file: str) -> OSError:
         if self.cached_only:
@@ -161,75 +230,9 @@ class Checkpoint:
         return FileNotFoundError(f"{self.name} has no {file}; copy or download the whole model")
 
     def _is_here(self, file: str) -> bool:
-        return self.folder is not None or (self.path(CONFIG).parent / file).is_file()
+        return self.folder is not None or self._hub.is_downloaded(file)
 
-    def _remote_header(self, file: str) -> dict[str, Any]:
-        from huggingface_hub import parse_safetensors_file_metadata
-
-        with self._hub_errors():
-            return dict(parse_safetensors_file_metadata(self.name, file).tensors)
-
-    def _find_on_hub(self) -> tuple[Path | None, list[str]]:
-        _extras.require("huggingface_hub")
-        from huggingface_hub import model_info, try_to_load_from_cache
-
-        try:
-            with self._hub_errors():  # list_repo_files would retry for half a minute where there is no network
-                files = [file.rfilename for file in model_info(self.name, timeout=_TIMEOUT).siblings or ()]
-            return None, sorted(file for file in files if not re.search(r"(^|/)\.", file))
-        except ConnectionError:
-            cached = try_to_load_from_cache(self.name, CONFIG)
-            if not isinstance(cached, str):
-                raise
-        self.cached_only = True
-        return Path(cached).parent, _walk(Path(cached).parent)
-
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        logger = logging.getLogger("huggingface_hub")
-        level = logger.level
-        logger.setLevel(logging.ERROR)  # it logs each retry
-        try:
-            yield
-        except errors.GatedRepoError:
-            raise PermissionError(
-                f"{self.name} is gated; accept its terms on the hub, then sign in with: hf auth login"
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise FileNotFoundError(
-                f"there is no folder {self.name!r} and no such model on the hub; check the spelling, "
-                "or if it is private, sign in with: hf auth login"
-            ) from None
-        except errors.SafetensorsParsingError as error:
-            raise ValueError(f"the weights of {self.name} are truncated or damaged: {error}") from None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            raise ConnectionError(f"the hub answered {status} for {self.name}; check the name, or try later") from None
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
-            fix = "unset HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else "check the network"
-            raise ConnectionError(f"cannot reach the hub to get {self.name}; {fix}, or name a folder") from None
-        finally:
-            logger.setLevel(level)
-
-
-def _walk(folder: Path) -> list[str]:
-    """Two levels are all that a model has, and the folder may hold much else."""
-    found = (path.relative_to(folder) for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
-    return sorted(path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts))
-
-
-def _progress(task: str, report: ProgressCallback) -> Any:
-    """A bar for huggingface_hub that reports and does not draw."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})  # type: ignore[no-untyped-call]
-
-        def display(self, *arguments: Any, **options: Any) -> None:
-            if self.total:
-                report(task, int(self.n), int(self.total))
-
-    return Bar
+    def _remote(self, file: str) -> RemoteWeights:
+        if file not in self._remotes:
+            self._remotes[file] = RemoteWeights(partial(self._hub.read, file), f"{file} of {self.name}")
+        return self._remotes[file]

@@ -1,0 +1,174 @@
+"""Models on a hub, through the real client."""
+
+import threading
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from posenc.pretrained import extend, inspect, load
+from posenc.pretrained.checkpoint import Checkpoint
+from tests.pretrained import mock_hub, tiny
+
+TABLE = "transformer.wpe.weight"
+
+
+@pytest.fixture
+def remote(tmp_path):
+    tiny.save(tmp_path / "remote", "gpt2")
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def hub(remote, tmp_path, monkeypatch):
+    """A hub with one tiny GPT-2, and an empty cache."""
+    with mock_hub.Hub() as server:
+        server.publish(remote)
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def table(folder):
+    return load_file(folder / "model.safetensors")[TABLE]
+
+
+def test_load_fetches_only_the_header_and_the_table(hub, remote):
+    assert torch.equal(load("owner/model").weight, table(remote))
+    assert hub.downloads == {"config.json"}
+    header = 8 + int.from_bytes((remote / "model.safetensors").read_bytes()[:8], "little")
+    assert hub.ranged == header + table(remote).nbytes
+
+
+@pytest.mark.parametrize("honours_range", [True, False])
+def test_a_long_header_and_a_late_tensor(hub, remote, honours_range):
+    wanted = torch.randn(300, 100)
+    save_file(
+        {"a": torch.randn(10**5), "b": wanted, "c": torch.ones(9)}, remote / "model.safetensors", {"": "x" * 2**18}
+    )
+    hub.honours_range = honours_range
+    checkpoint = Checkpoint("owner/model")
+    assert list(checkpoint.tensors) == ["a", "b", "c"]
+    assert torch.equal(checkpoint.tensor("b"), wanted)
+
+
+@pytest.mark.parametrize("honours_range", [True, False])
+@pytest.mark.parametrize("kept", [0, 8, 100, 5000])
+def test_truncated_weights(hub, remote, honours_range, kept):
+    weights = remote / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept])
+    hub.honours_range = honours_range
+    with pytest.raises(ValueError, match="model.safetensors of owner/model is truncated or damaged"):
+        load("owner/model")
+
+
+def test_a_push_in_the_middle_changes_nothing(hub, remote, tmp_path):
+    checkpoint, first = Checkpoint("owner/model"), hub.refs["main"]
+    tiny.save(tmp_path / "newer", "gpt2")
+    second = hub.publish(tmp_path / "newer")
+    assert torch.equal(checkpoint.tensor(TABLE), table(remote))
+    assert torch.equal(table(checkpoint.fetch()), table(remote))
+    assert hub.revisions == {checkpoint.commit} == {first}
+    assert Checkpoint("owner/model").commit == second
+
+
+@pytest.mark.parametrize("subfolder", [None, "text/encoder"])
+@pytest.mark.parametrize("ref", ["v2", "refs/pr/1", None])
+def test_a_revision_online_and_then_from_the_cache(hub, remote, tmp_path, ref, subfolder):
+    Checkpoint("owner/model").fetch()
+    folder = tmp_path / "other" / (subfolder or "")
+    tiny.save(folder, "gpt2")
+    commit = hub.publish(tmp_path / "other", ref or "unnamed")
+    for is_down in (False, True):
+        hub.is_down = is_down
+        checkpoint = Checkpoint("owner/model", revision=ref or commit, subfolder=subfolder)
+        assert (checkpoint.commit, checkpoint.cached_only) == (commit, is_down)
+        assert checkpoint.files == sorted(path.name for path in folder.iterdir())
+        assert torch.equal(checkpoint.tensor(TABLE), table(folder))
+        assert torch.equal(table(checkpoint.fetch()), table(folder))
+    assert torch.equal(load("owner/model").weight, table(remote))
+    with pytest.raises(ConnectionError, match="cannot reach the hub"):
+        Checkpoint("owner/model", revision="never-fetched")
+
+
+def test_what_the_hub_does_not_have(hub, remote):
+    with pytest.raises(FileNotFoundError, match="has no owner/model at revision='v9'; name one of its branches"):
+        Checkpoint("owner/model", revision="v9")
+    with pytest.raises(FileNotFoundError, match="owner/model has no files in subfolder='token'"):
+        Checkpoint("owner/model", subfolder="token")
+    hub.failures["api"] = 404, ""  # as a mirror answers
+    with pytest.raises(FileNotFoundError, match="at revision='v9'"):
+        Checkpoint("owner/model", revision="v9")
+
+
+def test_extend_downloads_no_pickle_and_no_code(hub, remote, tmp_path):
+    for file in ("pytorch_model.bin", "modeling.py"):
+        (remote / file).write_text("unread")
+    tasks = []
+    done = extend("owner/model", tmp_path / "out", length=32, report=lambda *call: tasks.append(call))
+    assert done.left_out == ["modeling.py", "pytorch_model.bin"]
+    assert not hub.downloads & set(done.left_out)
+    size = (remote / "model.safetensors").stat().st_size
+    assert ("downloading model.safetensors", size, size) in tasks
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"failures": {"api": (401, "RepoNotFound")}}, "no such model on the hub; check the spelling"),
+        ({"failures": {"resolve": (403, "GatedRepo")}}, "is gated; accept its terms"),
+        ({"failures": {"api": (503, "")}}, "the hub answered 503"),
+        ({"is_down": True}, "cannot reach the hub to get owner/model; check the network"),
+    ],
+)
+def test_each_failure_of_the_hub_is_one_line(hub, cli, capsys, state, message):
+    vars(hub).update(state)
+    capsys.readouterr()
+    status, out, err = cli("inspect", "owner/model")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match="unset HF_HUB_OFFLINE"):
+        inspect("owner/model")
+
+
+def test_without_a_network_the_cache_serves(hub, remote, tmp_path):
+    load("owner/model")
+    hub.is_down = True
+    with pytest.raises(ConnectionError, match="model.safetensors of owner/model is not in the cache"):
+        load("owner/model")
+    hub.is_down = False
+    extend("owner/model", tmp_path / "first", length=32, check=False)
+    hub.is_down = True
+    assert torch.equal(load("owner/model").weight, table(remote))
+    notes = extend("owner/model", tmp_path / "second", length=32, check=False).notes
+    assert any("only the files in its cache" in note for note in notes)
+
+
+def test_wrapped_names_are_refused_before_the_weights_are_downloaded(hub, remote):
+    save_file({f"_orig_mod.{TABLE}": table(remote).clone()}, remote / "model.safetensors")
+    with pytest.raises(ValueError, match="torch.compile"):
+        Checkpoint("owner/model").fetch()
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("name", ["./absent", "a/b/c", "", "my model"])
+def test_a_path_is_never_sought_on_the_hub(hub, name):
+    with pytest.raises(FileNotFoundError, match="there is no folder .*, and a name on the hub looks like"):
+        inspect(name)
