@@ -111,6 +111,19 @@ def test_a_folder_is_read_without_the_hubs_libraries(source):
     assert subprocess.check_output([sys.executable, "-c", program, source], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_in_the_config_changes_no_result(encoding, source, tmp_path, out):
+    (source / "generation_config.json").unlink()  # transformers then turns to config.json
+    expected = scores(source)
+    extend(source, tmp_path / "plain", length=32, check=False)
+    config = source / "config.json"
+    config.write_text(config.read_text(encoding="utf-8"), encoding=encoding)
+
+    assert scores(source) == expected
+    extend(source, out, length=32)
+    assert (out / "config.json").read_bytes() == (tmp_path / "plain/config.json").read_bytes()
+
+
 def test_an_adapter_is_neither_dropped_nor_applied_by_chance(source, out):
     tiny.edit(source, "adapter_config.json", peft_type="LORA")
     assert inspect(source).parts[0].length == tiny.LENGTH

@@ -1,6 +1,10 @@
 """Loading a checkpoint into transformers and running it, quietly and with none of its own code."""
 
 import copy
+import json
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from logging import CRITICAL
@@ -11,10 +15,14 @@ import torch
 from torch import Tensor
 
 from posenc import _extras
+from posenc.pretrained.checkpoint import CONFIG, Checkpoint
 from posenc.pretrained.families import Config
+from posenc.pretrained.weight_names import refuse_wrapped
 
 #: Tokens for each forward pass. It bounds the logits, and the attention scores of models that hold them whole.
 CHUNK = 512
+#: Weights that no hidden state depends on: those of a head or of pretraining; and buffers that a formula fills.
+_OPTIONAL = re.compile(r"(^|\.)(pooler|lm_head|final_logits_bias|mask_token|masked_spec_embed|\w*inv_freq)(\.|$)")
 
 
 @contextmanager
@@ -40,13 +48,17 @@ def transformers_doing(what: str) -> Iterator[Any]:
 def load_network(
     folder: Path, config: Config, class_name: str, dtype: torch.dtype | str, tables: Mapping[str, Tensor] | None = None
 ) -> tuple[Any, list[str]]:
-    """The model that `config` describes, with `tables` in place of the folder's; and the weights that it lacks."""
+    """The model that `config` describes, with `tables` in place of the folder's; and the weights that it lacks.
+
+    Those can only be a head's, or harmless: a base model that would run on random weights is an error.
+    """
     with transformers_doing("load the model") as transformers:
         # An attention or experts implementation may name a kernel to download and run.
         settings = {key: value for key, value in copy.deepcopy(config).items() if not key.endswith("_implementation")}
         network, info = getattr(transformers, class_name).from_pretrained(
             folder,
             config=transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings),
+            generation_config=transformers.GenerationConfig(),  # or it may read the folder's config.json for one
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -60,12 +72,52 @@ def load_network(
         if not found:
             raise ValueError(f"{name} has shape {tuple(saved)}, but the config asks for {tuple(wanted)}")
         network.get_parameter(name).detach().copy_(found[0])
-    return network.eval(), sorted(info["missing_keys"])
+    missing = sorted(info["missing_keys"])
+    _check_loaded(network, missing, sorted(info["unexpected_keys"]))
+    return network.eval(), missing
+
+
+def _check_loaded(network: Any, missing: list[str], unused: list[str]) -> None:
+    if not missing:
+        return
+    refuse_wrapped(unused, "the checkpoint")
+    prefix = "" if network.base_model is network else f"{network.base_model_prefix}."
+    saved = network.state_dict()
+    named = (*network.named_parameters(), *network.named_buffers())  # these list a tied weight once
+    weights = {name: weight for name, weight in named if name in saved}
+    needed = {name for name, weight in weights.items() if name.startswith(prefix) and _is_learned(name, weight)}
+    lacking = needed.intersection(missing)
+    if not lacking:
+        return
+    if network.config.is_encoder_decoder:  # one half may be saved alone, as sentence-transformers saves T5
+        for half in ("encoder.", "decoder."):
+            is_absent = lacking == {name for name in needed if name.startswith(prefix + half)}
+            if is_absent and not any(half in name for name in unused):
+                return
+    cause = f"it has names that the model does not use, such as {unused[0]}" if unused else "it is incomplete"
+    raise ValueError(
+        f"the checkpoint lacks {min(lacking)}, so {len(lacking):,} of the {len(needed):,} weights of "
+        f"{type(network.base_model).__name__} would be random: {cause}; save the whole model with save_pretrained"
+    )
+
+
+def _is_learned(name: str, weight: Tensor) -> bool:
+    if not weight.is_floating_point() or _OPTIONAL.search(name):
+        return False
+    # A sinusoid is computed when it was not saved. Its first row holds only sin 0 and cos 0.
+    is_sinusoid = "pos" in name and weight.ndim == 2 and set(weight[0].tolist()) == {0, 1}
+    return not is_sinusoid
 
 
 def load_tokenizer(folder: Path) -> Any:
-    with transformers_doing("load the tokenizer") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    checkpoint = Checkpoint(folder)
+    # Tokenizers open config.json whatever config they are given, and fail at a byte order mark; so they get a copy.
+    with tempfile.TemporaryDirectory() as copied:
+        for file in checkpoint.settings_files():
+            shutil.copyfile(checkpoint.path(file), Path(copied, file))
+        Path(copied, CONFIG).write_text(json.dumps(checkpoint.config), encoding="utf-8")
+        with transformers_doing("load the tokenizer") as transformers:
+            return transformers.AutoTokenizer.from_pretrained(copied, trust_remote_code=False, local_files_only=True)
 
 
 def logits_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[tuple[int, Tensor]]:
