@@ -158,5 +158,12 @@ def test_a_dangling_link_that_is_not_needed(source, out):
     expected = scores(source)
     dangle(source / "pytorch_model.bin")
     assert extend(source, out, length=32, check=False).left_out == ["pytorch_model.bin"]
-    dangle(source / "README.md")
+    for file in ("README.md", "all_results.json", "modules.json"):
+        dangle(source / file)
     assert scores(source) == expected
+
+
+def test_evaluate_does_not_guess_at_a_tokenizers_settings(source):
+    dangle(source / "tokenizer_config.json")
+    with pytest.raises(FileNotFoundError, match="tokenizer_config.json of .* is a link to"):
+        scores(source)

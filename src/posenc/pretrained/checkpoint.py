@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -20,9 +21,9 @@ from posenc.pretrained.weight_names import refuse_wrapped
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _ADAPTER = "adapter_config.json"
-#: Suffixes of the model card and the licence, and of the other files that go with the weights.
-_NOTES = (".md", "")
 _SETTINGS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".vocab", ".codes", ".jinja", ".metadata")
+_NOTES = (".md", "")  # the model card and the licence
+_TOKENIZER_FILE = re.compile("token|vocab|merges|piece")
 
 
 class Checkpoint:
@@ -161,12 +162,7 @@ class Checkpoint:
 
         A folder's files come before those of the folders inside it.
         """
-        if _ADAPTER in self.files:
-            # transformers applies it only if peft is installed, and peft applies it to the model that it names.
-            raise ValueError(
-                f"{self.name} holds an adapter beside the model, which only some loaders apply; merge it with peft's "
-                f"merge_and_unload and save the result, or use a folder without {_ADAPTER}"
-            )
+        self._refuse_adapter()
         kept = set(self.tensors.values())
         for file in self.files:
             folder, _, name = file.rpartition("/")
@@ -182,22 +178,32 @@ class Checkpoint:
                 kept.add(file)
         return sorted(kept, key=lambda file: (file.count("/"), file))
 
-    def settings_files(self) -> list[str]:
-        """The files beside the weights that configure the model, its tokenizer and its processor."""
-        return [file for file in self.files if "/" not in file and file.endswith(_SETTINGS)]
+    def tokenizer_files(self) -> list[str]:
+        """The files that a tokenizer may read. A dangling link is among them only if it is named like a tokenizer's."""
+        files = [file for file in self.files if "/" not in file and file.endswith(_SETTINGS)]
+        if self.folder is None:
+            return files
+        return [file for file in files if _TOKENIZER_FILE.search(file) or not folders.dangles(self.folder / file)]
 
     def fetch(self) -> Path:
         """A folder that transformers can load, with weights that are whole."""
-        files = self.standard_files()
+        self._refuse_adapter()
         refuse_wrapped(self.tensors, self.name)
-        if self.folder is not None:  # nothing to download, and no loader minds a dangling link to a model card
-            files = [file for file in files if Path(file).suffix not in _NOTES]
-        for file in files:
-            self.path(file)
+        if self.folder is None:
+            for file in self.standard_files():
+                self.path(file)
         for file in set(self.tensors.values()):
             with self.open(file):
                 pass
         return self.path(CONFIG).parent
+
+    def _refuse_adapter(self) -> None:
+        if _ADAPTER in self.files:
+            # transformers applies it only if peft is installed, and peft applies it to the model that it names.
+            raise ValueError(
+                f"{self.name} holds an adapter beside the model, which only some loaders apply; merge it with peft's "
+                f"merge_and_unload and save the result, or use a folder without {_ADAPTER}"
+            )
 
     def _module_folders(self) -> set[str]:
         modules = [entry.get("path") for entry in self.read_json("modules.json", list) if isinstance(entry, dict)]

@@ -113,7 +113,7 @@ def load_tokenizer(folder: Path) -> Any:
     checkpoint = Checkpoint(folder)
     # Tokenizers open config.json whatever config they are given, and fail at a byte order mark; so they get a copy.
     with tempfile.TemporaryDirectory() as copied:
-        for file in checkpoint.settings_files():
+        for file in checkpoint.tokenizer_files():
             shutil.copyfile(checkpoint.path(file), Path(copied, file))
         Path(copied, CONFIG).write_text(json.dumps(checkpoint.config), encoding="utf-8")
         with transformers_doing("load the tokenizer") as transformers:
