@@ -1,0 +1,125 @@
+"""What every kind of encoding does for the tasks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from posenc import Encoding
+from posenc.pretrained.keys import Config, Key
+from posenc.scaling import Scaling
+
+#: Only the limits move, and each position means what it did.
+EXTRAPOLATE = "extrapolate"
+Unit = Literal["tokens", "pixels", "frames"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One encoding of a model, as its config describes it."""
+
+    row: "Kind"
+    name: str
+    scheme: str
+    encoding: Encoding  # any weight is on the meta device until it is filled
+    shown: tuple[str, ...] = ()  # the attributes of the encoding that describe it
+    unit: Unit = "tokens"
+    length: int | None = None  # the longest input that the config provides for
+    trained_length: int | None = None
+    hard_limit: bool = False  # whether transformers fails on a longer one
+    image_size: tuple[int, int] | None = None
+    rule: str | None = None  # the name of the scaling rule that it has
+    ending: str | None = None  # how the name of its tensor ends, if a checkpoint may hold one
+    tensor: str | None = None  # the whole name, once it is found
+    stored: Tensor | None = None  # and its values, as (rows, columns)
+    warnings: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # what else a port of the model must do
+
+    @property
+    def needs_weights(self) -> bool:
+        return any(weight.is_meta for weight in self.encoding.parameters())
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    size: int  # in tokens or pixels
+    trained_length: int | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    config: dict[str, Any]
+    tables: dict[str, Tensor] = field(default_factory=dict)  # by tensor name, as (rows, columns)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """A row of the table of families: where a model type keeps the settings of one encoding. Only `read` is needed."""
+
+    name: str = ""  # of its part, in a model that has several
+
+    def read(self, config: Config) -> list[Part]:
+        raise NotImplementedError
+
+    def keys(self) -> set[str]:
+        """The top-level keys of a config that `read` accounts for."""
+        values = (getattr(self, each.name) for each in fields(self))
+        return {name for key in values if isinstance(key, Key) for name in (key.name, key.alias) if name}
+
+    def filled(self, part: Part, stored: Tensor) -> Part:
+        """`part` with the values of its tensor."""
+        weight: Any = part.encoding.weight
+        stored = as_table(part, stored, tuple(weight.shape))
+        part.encoding.weight = nn.Parameter(stored)
+        return replace(part, stored=stored)
+
+    def examined(self, part: Part) -> tuple[Any, list[str]]:
+        """What the stored values are, and what is wrong with them."""
+        return None, []
+
+    def methods(self, part: Part) -> tuple[str, ...]:
+        """The ways to make it take more, with the default first."""
+        return (EXTRAPOLATE,)
+
+    @classmethod
+    def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
+        """Edit `change`, whose config is that of the tower that has `parts`. They are all of this kind."""
+
+    def verify(self, part: Part, tower: nn.Module) -> str | None:
+        """Raise unless a loaded model does what `part` says. Return what was compared."""
+        return None
+
+    @classmethod
+    def patch(
+        cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, length: int | None
+    ) -> Callable[[], None] | None:
+        """Check all that can fail, and return the function that puts `parts` into a loaded model."""
+        return None
+
+    @classmethod
+    def unpatch(cls, model: nn.Module) -> None:
+        """Undo `patch`."""
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Kind":
+        keys = {each.name for each in fields(cls) if "Key" in str(each.type)}
+        lists = {name: value for name, value in data.items() if isinstance(value, list)}
+        return cls(**{**data, **{name: Key(*value) if name in keys else tuple(value) for name, value in lists.items()}})
+
+
+def as_table(part: Part, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tuple(stored.shape) not in (shape, (1, *shape)):
+        raise ValueError(
+            f"{part.tensor} has shape {tuple(stored.shape)}, but its config asks for {shape}; "
+            "put the config back as it was, and use posenc extend to change the size"
+        )
+    return stored.reshape(shape)
+
+
+def raise_limit(key: Key, config: dict[str, Any], value: int) -> None:
+    key.write(config, value)
+    if "n_ctx" in config:  # a leftover that transformers no longer reads, but converters to other formats do
+        config["n_ctx"] = value

@@ -1,0 +1,87 @@
+"""A learned row for each patch of an image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from posenc import Encoding, Learned, LearnedGrid, functional
+from posenc.pretrained.keys import Config, Key
+from posenc.pretrained.kinds.base import Change, Kind, Part, Request
+from posenc.pretrained.kinds.table import verify_loaded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Kind):
+    tensor: str
+    width: Key
+    image: Key | None = None  # its size in pixels, with `patch`
+    patch: Key | None = None
+    cells: Key | None = None  # or how many a square table has, in a model that resizes it for each image
+    side: Key | None = None  # or its height and width
+    prefix_tokens: int = 0
+    suffix_tokens: int = 0
+    antialias: bool = False  # when transformers resizes it
+
+    def read(self, config: Config) -> list[Part]:
+        shape, dim = self._shape(config), self.width.read(config)
+        encoding: Encoding = LearnedGrid(shape, dim, prefix_tokens=self.prefix_tokens, device="meta")
+        scheme, shown = "learned grid", ("shape", "dim", "prefix_tokens")
+        remarks: tuple[str, ...] = ()
+        if self.suffix_tokens:
+            encoding = Learned(math.prod(shape) + self.suffix_tokens, dim, device="meta")
+            scheme, shown = "learned", ("max_length", "dim", "start")
+            remarks = (f"its rows are {shape[0]} x {shape[1]} patches, and then the class token",)
+        size = self.image.pair(config) if self.image else None
+        return [
+            Part(
+                row=self, name=self.name, scheme=scheme, encoding=encoding, shown=shown, unit="pixels",
+                image_size=size, ending=self.tensor, remarks=remarks,
+            )
+        ]  # fmt: skip
+
+    def filled(self, part: Part, stored: Tensor) -> Part:
+        return super().filled(part, stored.flatten(0, -2))  # some keep it as a map
+
+    def methods(self, part: Part) -> tuple[str, ...]:
+        return ("interpolate",) if self.image and not self.suffix_tokens else ()
+
+    @classmethod
+    def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
+        for part in parts:
+            row, grid, size = part.row, part.encoding, request.size
+            assert isinstance(row, Row)
+            assert isinstance(grid, LearnedGrid)
+            assert row.image is not None
+            assert row.patch is not None
+            for edge in row.patch.pair(change.config):
+                if size % edge:
+                    below = max(size // edge, 1) * edge
+                    raise ValueError(
+                        f"image_size={size} is no whole number of {edge}-pixel patches; try {below} or {below + edge}"
+                    )
+            is_list = isinstance(row.image.default, (list, tuple))  # such a type takes no single number
+            row.image.write(change.config, [size, size] if is_list else size)
+            change.tables[str(part.tensor)] = functional.resize_grid(
+                grid.weight.detach(),
+                grid.shape,
+                row._shape(change.config),
+                prefix_tokens=row.prefix_tokens,
+                antialias=row.antialias,
+            )
+
+    def verify(self, part: Part, tower: nn.Module) -> str | None:
+        return verify_loaded(part, tower)
+
+    def _shape(self, config: Config) -> tuple[int, int]:
+        if self.image and self.patch:
+            size, patch = self.image.pair(config), self.patch.pair(config)
+            return size[0] // patch[0], size[1] // patch[1]
+        if self.side:
+            return self.side.pair(config)
+        assert self.cells is not None
+        cells = self.cells.read(config)
+        if math.isqrt(cells) ** 2 != cells:
+            raise ValueError(f"{self.cells.name}={cells} must be the number of cells of a square grid")
+        return math.isqrt(cells), math.isqrt(cells)

@@ -1,0 +1,202 @@
+"""A small model of any type of transformers, with random weights, and inputs for it."""
+
+import copy
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+Raw = dict[str, Any]
+
+#: Primes that no other axis of a model is likely to have.
+TOKENS, DECODER_TOKENS = 13, 11
+_VOCABULARY = 300
+_MOST_WEIGHTS = 120_000_000
+_LAYERS = re.compile(r"((num|n)_)?((hidden|encoder|decoder|enc|dec)_)?(layers|blocks)|n_layer|depth")
+_HEADS = re.compile(r"((num|n|encoder|decoder|num_encoder|num_decoder)_)?(attention_)?heads?")
+_KEY_VALUE_HEADS = re.compile(r"(.*_)?(key_value|kv)_heads(_.*)?")
+_INNER = re.compile(r".*(intermediate|ffn|feed_?forward|mlp)_(hidden_)?(size|dim)(_mlp)?|d_ff|n_inner|dff")
+
+
+class Refusal(Exception):
+    """Why a model type is not listed, in words for its users."""
+
+
+def config_of(raw: Raw) -> Any:
+    return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def sub_configs(config: Any) -> dict[str, Any]:
+    found = {key: getattr(config, key, None) for key in config.sub_configs}
+    return {key: inner for key, inner in found.items() if isinstance(inner, transformers.PreTrainedConfig)}
+
+
+def model_class(config: Any) -> Any:
+    """The class that AutoModel builds, or else the plainest one that takes this config."""
+    module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    names = MODEL_MAPPING_NAMES.get(config.model_type, ())
+    for name in [names] if isinstance(names, str) else names:
+        if hasattr(module, name):
+            return getattr(module, name)
+    found = [
+        kind
+        for kind in vars(module).values()
+        if isinstance(kind, type)
+        and getattr(kind, "config_class", None) is type(config)
+        and kind.forward is not nn.Module.forward
+    ]
+    if not found:
+        raise Refusal("transformers has no model class for it alone")
+    return min(found, key=lambda kind: ("For" in kind.__name__, not kind.__name__.endswith("Model"), kind.__name__))
+
+
+def build(raw: Raw, device: str = "cpu") -> Any:
+    config = config_of(raw)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = model_class(config)._from_config(config, attn_implementation="eager", dtype=torch.float32)
+    if device != "meta":
+        for weight in model.parameters():
+            if weight.is_floating_point() and not weight.any():  # some tables start as zeros
+                nn.init.normal_(weight, std=0.02)
+    return model.eval().requires_grad_(False)
+
+
+def small_configs(raw: Raw) -> Iterator[Raw]:
+    """`raw` made small, and then less so, since some types tie their sizes together."""
+    for shallow, narrow in (True, True), (False, True), (True, False), (False, False):
+        yield _shrunk(raw, shallow, narrow)
+
+
+def build_if_small(raw: Raw) -> Any:
+    if sum(weight.numel() for weight in build(raw, "meta").parameters()) > _MOST_WEIGHTS:
+        raise Refusal("it could not be made small enough to run")
+    return build(raw)
+
+
+def _shrunk(raw: Raw, shallow: bool, narrow: bool) -> Raw:
+    config = config_of(raw)
+    values = config.to_dict()
+    counts = {key: value for key, value in values.items() if is_count(value)}
+    changes: Raw = {}
+    for key, value in counts.items():
+        if shallow and _LAYERS.fullmatch(key):
+            changes[key] = min(value, _fewest_layers(values, value))
+        elif _INNER.fullmatch(key):
+            changes[key] = min(value, 32)
+        elif "vocab_size" in key and shallow:
+            changes[key] = min(value, _VOCABULARY)
+        elif key.endswith(("token_id", "token_index")) and shallow:
+            changes[key] = value if value < _VOCABULARY else _VOCABULARY - 1 - value % 50
+    if narrow:
+        changes |= _narrowed(config, counts)
+    for key, inner in sub_configs(config).items():
+        if inner.model_type in transformers.CONFIG_MAPPING:
+            start = getattr(config.sub_configs_defaults.get(key), "init_kwargs", None) or {}
+            changes[key] = _shrunk(raw.get(key, start) | {"model_type": inner.model_type}, shallow, narrow)
+    return raw | {key: value for key, value in changes.items() if value != values[key]}
+
+
+def _fewest_layers(values: Raw, layers: int) -> int:
+    """Enough for each kind of layer to appear."""
+    lists = [value for value in values.values() if isinstance(value, list) and len(value) == layers]
+    kinds = [value for value in lists if len(set(map(str, value))) <= 4]
+    return max([2, *(value.index(kind) + 1 for value in kinds for kind in value)])
+
+
+def _narrowed(config: Any, counts: dict[str, int]) -> Raw:
+    """Two heads, each as wide as before."""
+    heads = {key: value for key, value in counts.items() if _HEADS.fullmatch(key)}
+    width = counts.get("embed_dim") or getattr(config, "hidden_size", None) or counts.get("d_model")
+    if not heads or not is_count(width):
+        return {}
+    most = max(heads.values())
+    changes = dict.fromkeys(heads, 2)
+    changes |= {key: 2 if value == most else 1 for key, value in counts.items() if _KEY_VALUE_HEADS.fullmatch(key)}
+    widths = [key for key, value in counts.items() if value == width and re.search("hidden|emb|d_model|dim$", key)]
+    return changes | {key: 2 * (width // most) for key in widths if not re.search("position|head|ffn", key)}
+
+
+def inputs(model: Any, seed: int, tokens: int = TOKENS) -> dict[str, Any]:
+    """Random values for the arguments that this model's `forward` needs."""
+    torch.manual_seed(seed)
+    config, takes = model.config, inspect.signature(model.forward).parameters
+    found: dict[str, Any] = {}
+    if "input_features" in takes and ("input_ids" not in takes or "decoder_input_ids" in takes):
+        found = {"input_features": _features(config)}
+    elif "input_ids" in takes:
+        found = {"input_ids": _ids(config, tokens)}
+    elif "grid_thw" in takes:
+        found = _flat_patches(model, next(iter(takes)))
+    elif "pixel_values" in takes or "pixel_values_videos" in takes:
+        found = _images(config, takes)
+    elif "input_values" in takes:
+        found = {"input_values": torch.randn(1, 8000)}
+    elif "inputs_embeds" in takes:
+        found = {"inputs_embeds": torch.randn(1, tokens, config.hidden_size)}
+    else:
+        raise Refusal("it takes neither tokens nor images nor sound")
+    if "decoder_input_ids" in takes:
+        found["decoder_input_ids"] = _ids(config, tokens - TOKENS + DECODER_TOKENS)
+    return found | ({"use_cache": False} if "use_cache" in takes else {})
+
+
+def _ids(config: Any, tokens: int) -> Tensor:
+    """None is a special token, since padding takes no position in some models."""
+    values = config.get_text_config().to_dict() | config.to_dict()
+    special = {value for key, value in values.items() if key.endswith(("_id", "_index")) and type(value) is int}
+    ordinary = torch.tensor([i for i in range(4, min(values.get("vocab_size") or 30, 200)) if i not in special])
+    return ordinary[torch.randint(len(ordinary), (1, tokens))]
+
+
+def _features(config: Any) -> Tensor:
+    if hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
+        return torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
+    names = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_feat_size", "input_dim")
+    return torch.randn(1, 200, next((getattr(config, name) for name in names if hasattr(config, name)), 80))
+
+
+def _edges(value: Any) -> tuple[int, int]:
+    return tuple(value[-2:]) if isinstance(value, (list, tuple)) else (value, value)
+
+
+def _images(config: Any, takes: Any) -> dict[str, Any]:
+    height, width = _edges(getattr(config, "image_size", None) or 224)
+    pixels = torch.randn(1, getattr(config, "num_channels", 3), height, width)
+    if "pixel_position_ids" in takes:
+        cells = torch.cartesian_prod(torch.arange(6), torch.arange(9)).flip(-1)
+        return {"pixel_values": torch.rand(1, 54, 3 * config.patch_size**2), "pixel_position_ids": cells[None]}
+    if "spatial_shapes" in takes:
+        edge = round(config.num_patches**0.5)
+        mask = next(name for name in takes if "mask" in name)
+        return {
+            "pixel_values": torch.randn(1, edge**2, 3 * config.patch_size**2),
+            mask: torch.ones(1, edge**2, dtype=torch.long),
+            "spatial_shapes": torch.tensor([[edge, edge]]),
+        }
+    if "image_sizes" in takes:
+        size = 6 * config.patch_size, 8 * config.patch_size
+        return {"pixel_values": torch.randn(1, 3, *size), "image_sizes": torch.tensor([size])}
+    if frames := getattr(config, "num_frames", None):
+        pixels = torch.randn(1, frames, *pixels.shape[1:])
+    return {"pixel_values" if "pixel_values" in takes else "pixel_values_videos": pixels}
+
+
+def _flat_patches(model: Any, name: str) -> dict[str, Any]:
+    """An image as a list of patches, at the size of the model's table if it has one."""
+    config = model.config
+    tables = [module for key, module in model.named_modules() if isinstance(module, nn.Embedding) and "pos" in key]
+    rows, columns = (round(len(tables[0].weight) ** 0.5),) * 2 if tables else (8, 12)
+    first = next(module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Conv3d, nn.Linear)))
+    values = first.weight[0].numel() if hasattr(config, "patch_size") else config.hidden_size
+    return {name: torch.randn(rows * columns, values), "grid_thw": torch.tensor([[1, rows, columns]])}

@@ -1,0 +1,128 @@
+"""What a model does about positions in one forward pass.
+
+Every product of queries and keys is recorded and replaced by zeros. The input of each softmax is then the bias alone,
+and no layer's input depends on how an earlier layer rotated, so that two passes can be compared layer by layer.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum", "baddbmm"}
+_SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
+#: Scores below this are masked.
+MASKED = -1e3
+
+
+@dataclass
+class Attention:
+    path: str
+    q: Tensor
+    k: Tensor  # (..., keys, head_dim)
+    bias: Tensor  # with the mask
+
+    @property
+    def is_causal(self) -> bool:
+        return self.bias.shape[-2] > 1 and bool((self.bias[..., 0, 1 : self.bias.shape[-2]] < MASKED).all())
+
+
+@dataclass
+class Angles:
+    """One call of a rotary module."""
+
+    path: str
+    arguments: dict[str, Any]
+    output: Any
+
+
+@dataclass
+class Trace:
+    attentions: list[Attention] = field(default_factory=list)
+    angles: list[Angles] = field(default_factory=list)
+    sums: dict[tuple[str, int], tuple[Tensor, Tensor]] = field(default_factory=dict)  # by module and turn
+    ran: set[str] = field(default_factory=set)
+
+
+def is_rotary(module: nn.Module) -> bool:
+    return re.search("(Rotary|Rope|RoPE).*Embedding$", type(module).__name__) is not None
+
+
+def trace(model: nn.Module, inputs: dict[str, Any], move: Callable[[Tensor], Tensor] | None = None) -> Trace:
+    """Run the model. `move` replaces the positions that its rotary modules are given."""
+    recorder = _Recorder(move)
+    hooks = [hook for path, module in model.named_modules() for hook in recorder.watch(path, module)]
+    try:
+        torch.manual_seed(0)
+        with torch.no_grad(), recorder:
+            model(**inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return recorder.trace
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, move: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self.trace, self.move = Trace(), move
+        self.stack: list[tuple[str, nn.Module]] = []
+        self.turns: Counter[str] = Counter()
+        self.product: tuple[Tensor, Tensor, torch.Size] | None = None
+
+    def watch(self, path: str, module: nn.Module) -> list[Any]:
+        names = ("x", "position_ids", "layer_type")
+
+        def enter(_: Any, arguments: Any, options: Any) -> Any:
+            self.stack.append((path, module))
+            self.trace.ran.add(path)
+            if self.move is None or not is_rotary(module):
+                return None
+            if "position_ids" in options:
+                return arguments, options | {"position_ids": self.move(options["position_ids"])}
+            return (*arguments[:1], *map(self.move, arguments[1:2]), *arguments[2:]), options
+
+        def leave(_: Any, arguments: Any, options: Any, output: Any) -> None:
+            self.stack.pop()
+            if is_rotary(module):
+                self.trace.angles.append(Angles(path, dict(zip(names, arguments, strict=False)) | options, output))
+
+        return [
+            module.register_forward_pre_hook(enter, with_kwargs=True),
+            module.register_forward_hook(leave, with_kwargs=True),
+        ]
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options, name = options or {}, getattr(function, "__name__", "")
+        if not self.stack or is_rotary(self.stack[-1][1]):
+            return function(*arguments, **options)
+        path = self.stack[-1][0]
+        tensors = [value for value in (*arguments, *options.values()) if isinstance(value, Tensor)]
+        if name in _SUMS and len(tensors) == 2 and all(x.is_floating_point() and x.ndim > 1 for x in tensors):
+            self.trace.sums[path, self.turns[path]] = tensors[0].clone(), tensors[1].clone()
+            self.turns[path] += 1
+        out = function(*arguments, **options)
+        if name in _PRODUCTS and len(tensors) >= 2 and all(x.ndim > 2 for x in tensors):
+            self.product = tensors[-2].clone(), tensors[-1].mT.clone(), out.shape
+            bias = options.get("beta", 1) * tensors[0] if name == "baddbmm" else 0
+            return torch.zeros_like(out) + bias
+        if name == "softmax" and self.product is not None and tensors[0].ndim > 2:
+            q, k, shape = self.product
+            if tensors[0].shape[-2] == shape[-2] and tensors[0].shape[-1] - shape[-1] in (0, 1):  # 1 for a sink
+                self.trace.attentions.append(Attention(path, q, k, tensors[0][..., : shape[-1]].clone()))
+            self.product = None
+        if name == "scaled_dot_product_attention":
+            q, k = tensors[:2]
+            bias = tensors[3] if len(tensors) > 3 else torch.zeros(q.shape[-2], k.shape[-2])
+            if bias.dtype == torch.bool:
+                bias = torch.where(bias, 0.0, -torch.inf)
+            if options.get("is_causal"):
+                bias = bias + torch.full_like(bias, -torch.inf).triu(1)
+            self.trace.attentions.append(Attention(path, q.clone(), k.clone(), bias))
+            return torch.zeros_like(out)
+        return out
