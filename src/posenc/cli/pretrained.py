@@ -13,21 +13,30 @@ Device = Annotated[str, typer.Option(help="Where to run the model: cpu, cuda, cu
 TrainedLength = Annotated[
     int | None, typer.Option(help="The length that the model was trained at, where its config does not tell.")
 ]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
 _METHODS = "yarn, linear, ntk, dynamic or llama3 for a rotary model; interpolate or append for a table; or extrapolate."
 
 
-def inspect(model: Model, plot: Plot = None, overwrite: Overwrite = False, as_json: Json = False) -> None:
+def inspect(
+    model: Model,
+    plot: Plot = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+) -> None:
     """Say how a pretrained model encodes positions, how long an input it takes, and what disagrees."""
     _check_plot(plot, overwrite)
     with progress() as report:
-        found = posenc.pretrained.inspect(model, report=report)
+        found = posenc.pretrained.inspect(model, revision=revision, subfolder=subfolder, report=report)
     if plot is not None:
         from posenc.pretrained import plots
 
         posenc.plot.save(plots.encodings(found), plot, overwrite=overwrite)
     if as_json:
         return print_json(found)
-    say(f"{found.model} ({found.model_type})")
+    say(f"{found.model} ({found.model_type}){f' at {found.commit[:12]}' if found.commit else ''}")
     for part in found.parts:
         if part.image_size is not None:
             size = f"{part.image_size[0]} x {part.image_size[1]} pixels"
@@ -45,6 +54,8 @@ def inspect(model: Model, plot: Plot = None, overwrite: Overwrite = False, as_js
         for label, value in (lines | {"python": part.python}).items():
             if value:
                 say(f"{label:<9} {value}")
+        for remark in part.remarks:
+            say(f"{'note':<9} {remark}")
     _remarks("warning", found.warnings)
 
 
@@ -64,6 +75,8 @@ def evaluate(
     plot: Plot = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
 ) -> None:
     """Measure a causal model's loss by position on your text, with each way of extending it, and rank them."""
     from posenc._text import read_chunks
@@ -74,7 +87,7 @@ def evaluate(
             model, read_chunks(text, encoding=encoding), length=length, buckets=buckets,
             starts=integers("--start", start) or (0,),
             methods=names(method), trained_length=trained_length, device=device.lower(), dtype=dtype.lower(),
-            report=report,
+            revision=revision, subfolder=subfolder, report=report,
         )  # fmt: skip
     if as_json:
         print_json(found)
@@ -118,13 +131,15 @@ def extend(
     check: Annotated[bool, typer.Option(help="Reload the result and run it at the new size.")] = True,
     device: Device = "cpu",
     as_json: Json = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
 ) -> None:
     """Write a copy of a pretrained model that takes longer text or larger images, and run it to prove that."""
     with progress() as report:
         done = posenc.pretrained.extend(
             model, output, length=length, image_size=image_size, method=method and method.lower(),
             replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device.lower(),
-            report=report,
+            revision=revision, subfolder=subfolder, report=report,
         )  # fmt: skip
     if as_json:
         return print_json(done)

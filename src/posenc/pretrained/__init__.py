@@ -5,6 +5,7 @@ A `model` is a name on the Hugging Face hub, or a folder. Only safetensors are r
 
 from posenc.pretrained.evaluation import Evaluation, Score, evaluate
 from posenc.pretrained.extension import Extension, extend
+from posenc.pretrained.families import model_types, register_family
 from posenc.pretrained.inspection import Finding, Inspection, inspect
 from posenc.pretrained.parts import from_config, load
 from posenc.pretrained.patching import patch, unpatch
@@ -23,6 +24,8 @@ __all__ = [
     "identify",
     "inspect",
     "load",
+    "model_types",
     "patch",
+    "register_family",
     "unpatch",
 ]

@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch import Tensor
 from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import folders, hub
 from posenc.pretrained.remote_weights import RemoteWeights
-from posenc.pretrained.weight_names import refuse_wrapped
+from posenc.pretrained.weight_names import names_ending, refuse_wrapped
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -125,9 +125,9 @@ class Checkpoint:
             raise self._missing(absent[0])
         return found
 
-    def find(self, ending: str) -> str | None:
-        """The tensor whose name ends so, whatever head the model was saved with."""
-        found = [name for name in self.tensors if name == ending or name.endswith("." + ending)]
+    def find(self, ending: str, within: Collection[str] = ()) -> str | None:
+        """The tensor whose name ends so and has these words, whatever head the model was saved with."""
+        found = names_ending(self.tensors, ending, within)
         if len(found) > 1:
             raise ValueError(f"{self.name} has both {found[0]} and {found[1]}; save one model to a folder")
         if not found:

@@ -16,9 +16,10 @@ from posenc import _extras, _text, checks
 from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import limits, running
 from posenc.pretrained.checkpoint import Checkpoint
-from posenc.pretrained.families import WRAPPERS
-from posenc.pretrained.methods import EXTRAPOLATE, Change, check_method, check_trained_length, lengthen, methods_for
-from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
+from posenc.pretrained.description import Model, describe, warnings_of
+from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.methods import check_method, check_trained_length, lengthen, methods_for
+from posenc.pretrained.parts import describe_checkpoint, with_weights
 from posenc.pretrained.patching import patch
 
 UNCHANGED, SLIDING = "unchanged", "sliding window"
@@ -57,6 +58,7 @@ class Evaluation:
         buckets: ranges of positions, each from its first to one past its last.
         steps: finer ranges, for a plot.
         scores: from the lowest loss beyond the original length to the highest.
+        commit: that of a model on the hub.
     """
 
     model: str
@@ -67,6 +69,7 @@ class Evaluation:
     steps: list[tuple[int, int]] = field(repr=False)
     scores: list[Score]
     notes: list[str]
+    commit: str | None = None
 
 
 def evaluate(
@@ -80,6 +83,8 @@ def evaluate(
     trained_length: int | None = None,
     device: str | torch.device = "cpu",
     dtype: str = "float32",
+    revision: str | None = None,
+    subfolder: str | None = None,
     report: ProgressCallback = silent,
 ) -> Evaluation:
     """Measure a causal model on `length` tokens: unchanged, through a sliding window, and as `extend` would write it.
@@ -93,6 +98,7 @@ def evaluate(
         starts: the characters at which samples begin. Losses are means over the samples.
         buckets: into how many equal ranges the positions are split.
         trained_length: the model's original length, where the config does not tell the truth about it.
+        revision: as in `load`, and so is `subfolder`.
 
     Examples:
         >>> found = evaluate("distilbert/distilgpt2", Path("book.txt"), length=1100, methods=[])  # doctest: +SKIP
@@ -107,7 +113,7 @@ def evaluate(
     _extras.require("transformers")
     pieces = iter([text] if isinstance(text, str) else _text.read_chunks([text]) if isinstance(text, Path) else text)
     pieces = itertools.chain([next(pieces, "")], pieces)  # a mistyped file is reported before a model is downloaded
-    checkpoint = Checkpoint(model, report)
+    checkpoint = Checkpoint(model, report, revision=revision, subfolder=subfolder)
     found = describe_checkpoint(checkpoint)
     original = _original_length(found, checkpoint, trained_length)
     found = with_weights(found, checkpoint)
@@ -123,7 +129,7 @@ def evaluate(
     begins = tokenizer("a")["input_ids"][0] != tokenizer("a", add_special_tokens=False)["input_ids"][0]
 
     inside, part = min(original, length), found.text_parts[0]
-    reach = min(length, part.length or length) if part.has_hard_limit else length
+    reach = min(length, part.length or length) if part.hard_limit else length
     runs: dict[str, tuple[Tensor, Tensor]] = {}
     for method, change in {UNCHANGED: Change(checkpoint.config), **changes}.items():
         runner = _Runner(folder, change, samples, device, precision, report)
@@ -147,12 +153,12 @@ def evaluate(
         for method, (long, short) in runs.items()
     ]
     scores.sort(key=lambda score: math.inf if score.beyond is None or math.isnan(score.beyond) else score.beyond)
-    notes = [*found.warnings, *dict.fromkeys(note for change in changes.values() for note in change.notes)]
+    notes = [*warnings_of(found.main), *dict.fromkeys(note for change in changes.values() for note in change.notes)]
     if length <= original:
         notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
     if any(long.isnan().any() for long, _ in runs.values()):
         notes.append("some losses are NaN" + ("; try float32" if dtype != "float32" else ""))
-    return Evaluation(checkpoint.name, length, original, starts, ranges, steps, scores, notes)
+    return Evaluation(checkpoint.name, length, original, starts, ranges, steps, scores, notes, checkpoint.commit)
 
 
 class _Runner:
@@ -167,7 +173,7 @@ class _Runner:
         dtype: Any,
         report: ProgressCallback,
     ) -> None:
-        kind = "AutoModelForImageTextToText" if change.config["model_type"] in WRAPPERS else "AutoModelForCausalLM"
+        kind = running.language_model_class(change.config["model_type"])
         self.network, missing = running.load_network(folder, change.config, kind, dtype, change.tables)
         if missing:
             raise ValueError(f"the checkpoint lacks {missing[0]}, so its loss would mean nothing; use a language model")
@@ -216,14 +222,14 @@ class _Runner:
 
 
 def _original_length(model: Model, checkpoint: Checkpoint, trained_length: int | None) -> int:
-    if not model.family.causal:
+    if not (model.main.family.causal and model.text_parts):
         raise ValueError(f"evaluate needs a causal language model, but {checkpoint.name} is a {model.model_type}")
     check_trained_length(model, trained_length)
     part = model.text_parts[0]
     original = trained_length or part.length or part.trained_length
     if original is None:
         raise ValueError(f"the config of {checkpoint.name} does not say what it was trained at; give trained_length=")
-    if part.has_hard_limit and part.length is not None and original > part.length:
+    if part.hard_limit and part.length is not None and original > part.length:
         raise ValueError(f"trained_length={original} is over the model's limit of {part.length:,}; lower it")
     return original
 
@@ -235,9 +241,9 @@ def _changes(
         raise TypeError(f"methods must be a list of names; pass [{methods!r}]")
     if methods is None:
         # Where there is no hard limit, to extrapolate is to run unchanged.
-        methods = [m for m in methods_for(model) if m != EXTRAPOLATE or model.text_parts[0].has_hard_limit]
+        methods = [m for m in methods_for(model) if m != EXTRAPOLATE or model.text_parts[0].hard_limit]
     chosen = [check_method(model, method) for method in methods]
-    return {m: lengthen(model, checkpoint.config, m, length, trained) for m in chosen if length > original}
+    return {m: lengthen(model, checkpoint.config, Request(m, length, trained)) for m in chosen if length > original}
 
 
 def _samples(pieces: Iterator[str], tokenizer: Any, starts: list[int], count: int, fix: str) -> Iterator[Tensor]:

@@ -17,9 +17,10 @@ from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import limits, methods, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
+from posenc.pretrained.description import Model, describe, warnings_of
 from posenc.pretrained.inspection import python_for
-from posenc.pretrained.methods import Change
-from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
+from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.parts import describe_checkpoint, with_weights
 
 _CAUTIONS = {
     "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
@@ -39,6 +40,7 @@ class Extension:
         changed: the files that differ from the source's.
         left_out: the source's files that were not copied, such as weights in other formats.
         proof: how the result was run; None if `check` was off.
+        commit: that of a source on the hub.
     """
 
     model: str
@@ -51,6 +53,7 @@ class Extension:
     left_out: list[str]
     proof: str | None
     notes: list[str]
+    commit: str | None = None
 
 
 def extend(
@@ -64,6 +67,8 @@ def extend(
     trained_length: int | None = None,
     check: bool = True,
     device: str | torch.device = "cpu",
+    revision: str | None = None,
+    subfolder: str | None = None,
     report: ProgressCallback = silent,
 ) -> Extension:
     """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
@@ -77,10 +82,11 @@ def extend(
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
         device: where to run it.
+        revision: as in `load`, and so is `subfolder`.
 
     Examples:
         >>> extend("distilbert/distilgpt2", "distilgpt2-2k", length=2048).proof  # doctest: +SKIP
-        'reloaded as GPT2LMHeadModel and run on 2,048 tokens'
+        'reloaded as GPT2LMHeadModel and run on 2,048 tokens; its weights loaded, with the intended table'
     """
     if (length is None) == (image_size is None):
         raise ValueError("give either length=, in tokens, or image_size=, in pixels")
@@ -90,28 +96,23 @@ def extend(
     if check:
         _extras.require("transformers")
         device = checks.device(device)
-    source = Checkpoint(model, report)
+    source = Checkpoint(model, report, revision=revision, subfolder=subfolder)
     if source.folder is not None and source.folder.resolve() in output.resolve().parents:
         raise ValueError(f"{output} is inside the source, which must stay as it is; choose a folder outside it")
     found = with_weights(describe_checkpoint(source), source)
-    if not found.text_parts and not found.image_size:
-        raise ValueError(f"{source.name} is only an audio encoder, and extend takes models of text or images")
-    if bool(found.text_parts) != (image_size is None):
-        wanted = "text, so give length=" if found.text_parts else "images, so give image_size="
-        raise ValueError(f"{source.name} takes {wanted}")
-    method = methods.check_method(found, methods.methods_for(found)[0] if method is None else method)
+    _check_input(found, source, takes_text=image_size is None)
+    method = methods.check_method(found, method)
     methods.check_trained_length(found, trained_length)
 
-    if found.image_size is None:
+    if found.text_parts:
         before = found.text_parts[0].length
         _check_length(found, size, method, replace_scaling, trained_length)
-        change = methods.lengthen(found, source.config, method, size, trained_length)
         documents = limits.with_length(source, before, size)
     else:
-        before = found.image_size[0]
-        change = methods.enlarge(found, source.config, size)
+        before = found.image_size and found.image_size[0]
         documents = limits.with_image_size(source, size)
-    notes = [*found.warnings, *change.notes, *_notes(found, source, method)]
+    change = methods.lengthen(found, source.config, Request(method, size, trained_length))
+    notes = [*warnings_of(found.main), *change.notes, *_notes(found, source, method)]
     # The code that auto_map names is not copied.
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
@@ -119,16 +120,30 @@ def extend(
     with _files.atomic_folder(output) as partial:
         changed = _write(source, partial, documents, change, report)
         ran = verification.run(partial, size, torch.device(device), report) if check else None
-    encodings = {
-        name: python_for(p.encoding) for name, p in describe(change.config).parts.items() if name in found.parts
-    }
+    names = {part.name for part in found.main.parts}
+    encodings = {p.name: python_for(p.encoding) for p in describe(change.config).main.parts if p.name in names}
     left_out = sorted(set(source.files) - set(source.standard_files()))
-    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes)
+    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit)
+
+
+def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
+    if not methods.growing_parts(model):
+        raise ValueError(f"{source.name} is only an audio encoder, and extend takes models of text or images")
+    if bool(model.text_parts) != takes_text:
+        wanted = "text, so give length=" if model.text_parts else "images, so give image_size="
+        raise ValueError(f"{source.name} takes {wanted}")
+    if not takes_text and model.family.towers:
+        raise ValueError(f"{source.name} has more than its image encoder, and the rest may depend on the size of images")
+    if not model.family.native and source.config.get("auto_map"):
+        raise ValueError(
+            f"{source.name} needs the code that auto_map names, which extend neither copies nor runs; "
+            "use a copy with a model_type that transformers has"
+        )
 
 
 def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:
-    part, rule = model.text_parts[0], methods.existing_rule(model)
-    scales = method in methods.SCALINGS
+    part = model.text_parts[0]
+    rule, scales = part.rule, method != EXTRAPOLATE and EXTRAPOLATE in methods.methods_for(model)
     least = (trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
     if least is not None and length <= least:
         raise ValueError(f"the model already takes {least:,} tokens; give length= a larger number")
@@ -142,8 +157,10 @@ def _check_length(model: Model, length: int, method: str, replace_scaling: bool,
 def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
     if method in _CAUTIONS and model.text_parts:
         yield _CAUTIONS[method]
-    if 0 < len(model.text_parts) < len(model.parts):
+    if 0 < len(model.text_parts) < len(model.main.parts):
         yield "only the decoder is longer: the encoder takes as much audio as before"
+    if len(model.towers) > 1:
+        yield f"only the {model.main.name or 'outer'} model is longer"
     if source.config.get("auto_map"):
         yield "auto_map is dropped from the config, since the code that it names is not copied"
     if source.cached_only:
@@ -163,11 +180,13 @@ def _write(
         totals |= {key: totals[key] + extra for key, extra in growth.items() if isinstance(totals.get(key), int)}
         documents = documents | {INDEX: index}
     documents = {file: content for file, content in documents.items() if content != source.read_json(file)}
+    changed = sorted({*documents, *rewritten})
+    documents.setdefault(CONFIG, source.config)  # written afresh, since transformers fails at a byte order mark
 
     for done, file in enumerate(files):
         report("writing", done, len(files))
         target = folder / file
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         if file in documents:
             target.write_text(json.dumps(documents[file], indent=2) + "\n", encoding="utf-8")
         elif file in rewritten:
@@ -175,7 +194,7 @@ def _write(
         else:
             shutil.copyfile(source.path(file), target)
     report("writing", len(files), len(files))
-    return sorted({*documents, *rewritten})
+    return changed
 
 
 def _replacements(source: Checkpoint, change: Change) -> tuple[dict[str, Tensor], dict[str, int]]:

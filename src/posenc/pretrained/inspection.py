@@ -7,23 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from posenc import ALiBi, Encoding, Learned, LearnedGrid, Rotary, Sinusoidal, T5Bias
+from posenc import Encoding
 from posenc._progress import ProgressCallback, silent
 from posenc.pretrained import limits
 from posenc.pretrained.checkpoint import Checkpoint
-from posenc.pretrained.families import Table
-from posenc.pretrained.parts import Model, Part, describe_checkpoint, with_weights
-from posenc.pretrained.tables import Identity, first_untrained, identify
-
-#: The name of each scheme, and the attributes that describe it.
-_SCHEMES: dict[type, tuple[str, tuple[str, ...]]] = {
-    Rotary: ("rotary", ("head_dim", "rotary_dim", "base", "layout", "scaling", "attention_factor")),
-    Learned: ("learned", ("max_length", "dim", "start")),
-    LearnedGrid: ("learned grid", ("shape", "dim", "prefix_tokens")),
-    Sinusoidal: ("sinusoidal", ("dim", "base", "layout", "freq_shift")),
-    ALiBi: ("alibi", ("num_heads",)),
-    T5Bias: ("t5", ("num_heads", "num_buckets", "max_distance", "bidirectional")),
-}
+from posenc.pretrained.description import Model
+from posenc.pretrained.kinds import Part
+from posenc.pretrained.parts import describe_checkpoint, with_weights
+from posenc.pretrained.tables import Identity
 
 
 @dataclass(frozen=True)
@@ -37,6 +28,8 @@ class Finding:
         trained_length: the length before any scaling, where the config tells.
         python: an expression that builds the encoding, with random weights if it has any.
         table: what the stored table is, for models that add one to their tokens.
+        unit: what it counts: `"tokens"`, `"pixels"` or `"frames"`.
+        remarks: what else a port of the model must do.
     """
 
     name: str
@@ -49,42 +42,51 @@ class Finding:
     python: str
     table: Identity | None
     encoding: Encoding
+    unit: str = "tokens"
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """What `inspect` found."""
+    """What `inspect` found. `commit` is that of a model on the hub."""
 
     model: str
     model_type: str
     parts: list[Finding]
     warnings: list[str]
+    commit: str | None = None
 
 
-def inspect(model: str | os.PathLike[str], *, report: ProgressCallback = silent) -> Inspection:
+def inspect(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    report: ProgressCallback = silent,
+) -> Inspection:
     """Describe each of a model's encodings, and warn of what would mislead whoever runs it.
 
-    It reads the configs and the position tables, and builds no model.
+    It reads the configs and the position tables, and builds no model. `revision` and `subfolder` are as in `load`.
 
     Examples:
         >>> [str(part.table) for part in inspect("openai/whisper-tiny").parts]  # doctest: +SKIP
         ['whisper, rounded to float16 (residual 2.4e-04)', 'learned']
     """
-    checkpoint = Checkpoint(model, report)
+    checkpoint = Checkpoint(model, report, revision=revision, subfolder=subfolder)
     found, warnings = describe_checkpoint(checkpoint), []
     if checkpoint.has_weights:
         found = with_weights(found, checkpoint)
-    elif any(hasattr(part.row, "tensor") for part in found.parts.values()):
+    elif any(part.ending for part in found.parts.values()):
         warnings.append("there are no safetensors weights, so the table was not examined")
     if checkpoint.config.get("auto_map"):
         warnings.append("the config names code of its own in auto_map; this describes what transformers itself runs")
-    warnings += [*found.warnings, *_disagreements(found, checkpoint), *_untrained(found)]
-    parts = [_finding(name, part) for name, part in found.parts.items()]
-    return Inspection(checkpoint.name, found.model_type, parts, warnings)
+    warnings += [*found.warnings, *found.undescribed, *_disagreements(found, checkpoint)]
+    parts = [_finding(part, warnings) for part in found.parts.values()]
+    return Inspection(checkpoint.name, found.model_type, parts, warnings, checkpoint.commit)
 
 
 def python_for(encoding: Encoding) -> str:
-    rule = encoding.scaling if isinstance(encoding, Rotary) else None
+    rule = getattr(encoding, "scaling", None)
     if rule is None:
         return f"posenc.{encoding!r}"
     return f"posenc.{encoding!r}".replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
@@ -97,17 +99,15 @@ def _brief(rule: Any) -> str:
     return f"{type(rule).__name__}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
 
 
-def _finding(name: str, part: Part) -> Finding:
-    scheme, attributes = _SCHEMES[type(part.encoding)]
-    settings = {attribute: getattr(part.encoding, attribute) for attribute in attributes}
-    if settings.get("scaling") is not None:
-        settings["scaling"] = type(settings["scaling"]).__name__
-    table = None
-    if isinstance(part.row, Table) and part.stored is not None and min(part.stored.shape) >= 4:
-        table = identify(part.stored)
+def _finding(part: Part, warnings: list[str]) -> Finding:
+    settings = {attribute: getattr(part.encoding, attribute) for attribute in part.shown}
+    if part.rule is not None:
+        settings["scaling"] = part.rule
+    table, faults = part.row.examined(part)
+    warnings += faults
     return Finding(
-        name, scheme, settings, part.length, part.has_hard_limit, part.trained_length, part.image_size,
-        python_for(part.encoding), table, part.encoding,
+        part.name, part.scheme, settings, part.length, part.hard_limit, part.trained_length, part.image_size,
+        python_for(part.encoding), table, part.encoding, part.unit, part.remarks,
     )  # fmt: skip
 
 
@@ -119,15 +119,3 @@ def _disagreements(model: Model, checkpoint: Checkpoint) -> Iterator[str]:
                 yield f"{who} allows {limit:,} tokens ({where}), but the model has {length:,} positions"
     elif (own := model.image_size) and (given := limits.processed_size(checkpoint)) and own != given:
         yield f"the image processor gives {given[0]} x {given[1]} pixels, but the table is for {own[0]} x {own[1]}"
-
-
-def _untrained(model: Model) -> Iterator[str]:
-    for part in model.parts.values():
-        table = part.encoding
-        if isinstance(table, Learned) and part.stored is not None:
-            first = first_untrained(part.stored[table.start :])
-            if first is not None:
-                yield (
-                    f"positions {first:,} to {table.max_length - 1:,} of {part.tensor} look untrained: "
-                    "neighbouring rows are no more alike than random ones"
-                )

@@ -9,7 +9,7 @@ from posenc.plot.charts import COLORS, Chart, Line, LineChart
 from posenc.plot.figures import Axes, Figure, draw
 from posenc.pretrained.evaluation import SLIDING, UNCHANGED, Evaluation
 from posenc.pretrained.inspection import Inspection
-from posenc.pretrained.methods import SCALINGS
+from posenc.pretrained.kinds.rotary.lengthening import SCALINGS
 
 #: A method has the same colour in every picture; those of tables share the first ones.
 _COLORS = dict(zip(SCALINGS, COLORS, strict=False))

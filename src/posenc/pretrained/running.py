@@ -16,7 +16,7 @@ from torch import Tensor
 
 from posenc import _extras
 from posenc.pretrained.checkpoint import CONFIG, Checkpoint
-from posenc.pretrained.families import Config
+from posenc.pretrained.keys import Config
 from posenc.pretrained.weight_names import refuse_wrapped
 
 #: Tokens for each forward pass. It bounds the logits, and the attention scores of models that hold them whole.
@@ -43,6 +43,15 @@ def transformers_doing(what: str) -> Iterator[Any]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def language_model_class(model_type: str) -> str:
+    """The Auto class that gives the whole model with its head."""
+    with transformers_doing("find the model's class") as transformers:
+        config = transformers.CONFIG_MAPPING[model_type]
+        if config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return "AutoModelForImageTextToText"
+        return "AutoModelForCausalLM" if config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else "AutoModelForSeq2SeqLM"
 
 
 def load_network(

@@ -1,17 +1,18 @@
 """Running a written checkpoint at its new size, the way that its users will: with plain transformers."""
 
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from posenc import Rotary
 from posenc._progress import ProgressCallback
 from posenc.pretrained import limits, running
 from posenc.pretrained.checkpoint import Checkpoint
-from posenc.pretrained.families import WRAPPERS
-from posenc.pretrained.parts import Model, describe_checkpoint, with_weights
+from posenc.pretrained.description import Model
+from posenc.pretrained.parts import describe_checkpoint, with_weights
+from posenc.pretrained.patching import towers
 
 _TASK = "running the result"
 
@@ -23,8 +24,9 @@ def run(folder: Path, size: int, device: torch.device, report: ProgressCallback)
     report(_TASK, 0, size)
     # Most processors are slow at 16-bit arithmetic.
     dtype = torch.float32 if device.type == "cpu" else "auto"
-    network, _ = running.load_network(folder, checkpoint.config, _class_name(checkpoint), dtype)
-    _check_frequencies(network, model)
+    network, _ = running.load_network(folder, checkpoint.config, _class_name(checkpoint, model), dtype)
+    tower = _main_tower(network, model)
+    compared = _compare(tower, model)
     if model.text_parts:
         _check_tokenizer(checkpoint, folder, size)
         done = f"{size:,} tokens"
@@ -34,38 +36,37 @@ def run(folder: Path, size: int, device: torch.device, report: ProgressCallback)
     with running.transformers_doing(f"run the result on {done}, so nothing was written"), torch.inference_mode():
         network.to(device)
         if model.text_parts:
-            out = _run_text(network, model, size, report)
+            out = _run_text(network, tower, model, size, report)
         else:
             out = network(pixel_values=pixels.to(device, network.dtype))[0]
     if not out.isfinite().all():
         raise ValueError(f"the result gives NaN or infinity on {done}, so nothing was written; check the source")
     report(_TASK, size, size)
-    return f"reloaded as {type(network).__name__} and run on {done}"
+    return f"reloaded as {type(network).__name__} and run on {done}; its weights loaded{compared}"
 
 
-def _class_name(checkpoint: Checkpoint) -> str:
+def _class_name(checkpoint: Checkpoint, model: Model) -> str:
     with running.transformers_doing("find the model's class") as transformers:
         for name in checkpoint.config.get("architectures") or ():
             found = getattr(transformers, name, None)
             if isinstance(found, type) and issubclass(found, torch.nn.Module):
                 return str(name)
-    return "AutoModelForImageTextToText" if checkpoint.config["model_type"] in WRAPPERS else "AutoModel"
+    is_wrapped = model.family.towers and model.main.family.causal
+    return running.language_model_class(checkpoint.config["model_type"]) if is_wrapped else "AutoModel"
 
 
-def _check_frequencies(network: Any, model: Model) -> None:
-    """transformers passes over what it does not understand in a config, so see what it made of this one."""
-    for name, part in model.parts.items():
-        if isinstance(part.encoding, Rotary) and not part.has_hard_limit:
-            buffer = "rotary_emb." + (f"{name}_inv_freq" if name else "inv_freq")
-            for key, theirs in network.named_buffers():
-                if not key.endswith(buffer) or "vision" in key:
-                    continue
-                ours = part.encoding.frequencies()
-                if theirs.shape != ours.shape or not torch.allclose(theirs.double(), ours, rtol=1e-4, atol=0):
-                    raise ValueError(
-                        "this release of transformers reads other frequencies from the new config than were meant, "
-                        "so nothing was written; try another method"
-                    )
+def _main_tower(network: Any, model: Model) -> Any:
+    found = [module for module in towers(network) if module.config.model_type == model.main.model_type]
+    return found[0] if found and model.family.towers else network
+
+
+def _compare(tower: Any, model: Model) -> str:
+    """Raise unless the loaded model holds what the new config and tables were meant to give it."""
+    try:
+        compared = dict.fromkeys(filter(None, [part.row.verify(part, tower) for part in model.main.parts]))
+    except ValueError as error:
+        raise ValueError(f"{error}, so nothing was written; try another method") from None
+    return f", with the intended {' and '.join(compared)}" if compared else ""
 
 
 def _check_tokenizer(checkpoint: Checkpoint, folder: Path, length: int) -> None:
@@ -89,19 +90,19 @@ def _pixels(checkpoint: Checkpoint, folder: Path, size: int) -> Tensor:
     return pixels
 
 
-def _run_text(network: Any, model: Model, length: int, report: ProgressCallback) -> Tensor:
+def _run_text(network: Any, tower: Any, model: Model, length: int, report: ProgressCallback) -> Tensor:
     config, device = network.config.get_text_config(), network.device
     # Padding takes no position in some models, so a token that is not padding reaches the last one.
     ids = torch.full((length,), 4 if getattr(config, "pad_token_id", None) == 3 else 3, device=device)
-    if model.family.causal and network.can_generate():
+    if model.main.family.causal and network.can_generate():
         for done, logits in running.logits_in_chunks(network, ids, length - 1):  # noqa: B007
             report(_TASK, done, length)
         return logits
     inputs = {"input_ids": ids[None]}
-    if config.is_encoder_decoder and len(model.text_parts) < len(model.parts):
+    if config.is_encoder_decoder and len(model.text_parts) < len(model.main.parts):
         frames = 2 * config.max_source_positions  # Whisper's convolutions halve them
         inputs = {"input_features": torch.zeros(1, config.num_mel_bins, frames, device=device, dtype=network.dtype)}
-    if config.is_encoder_decoder and "decoder" in model.parts:
+    if tower.config.is_encoder_decoder and "decoder_input_ids" in signature(tower.forward).parameters:
         inputs["decoder_input_ids"] = ids[None]
     # Without its head, whose logits for every token could take more memory than all the rest.
-    return network.base_model(**inputs)[0]  # type: ignore[no-any-return]
+    return getattr(tower, "base_model", tower)(**inputs)[0]  # type: ignore[no-any-return]

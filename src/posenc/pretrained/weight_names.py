@@ -23,3 +23,8 @@ def refuse_wrapped(names: Iterable[str], owner: str) -> None:
                 f"{owner} has weights with '{found[1]}.' in their names, such as {name}, and transformers would "
                 f"leave them unloaded; that comes from {wrapper}, so {fix}"
             )
+
+
+def names_ending(names: Iterable[str], ending: str, within: Iterable[str] = ()) -> list[str]:
+    """Those that end with these whole words, and have each word of `within`."""
+    return [name for name in names if f".{name}".endswith(f".{ending}") and set(within) <= set(name.split("."))]

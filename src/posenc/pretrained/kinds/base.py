@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -60,6 +60,7 @@ class Kind:
     """A row of the table of families: where a model type keeps the settings of one encoding. Only `read` is needed."""
 
     name: str = ""  # of its part, in a model that has several
+    gives_trained_size: ClassVar[bool] = False  # so that `trained_length` cannot correct it
 
     def read(self, config: Config) -> list[Part]:
         raise NotImplementedError

@@ -29,6 +29,7 @@ class Row(Kind):
     sinusoid_key: str | None = None  # the flag that asks for that
     grows: bool = False  # transformers computes more rows when it needs them
     unit: Unit = "tokens"
+    gives_trained_size = True
 
     def read(self, config: Config) -> list[Part]:
         # transformers 4 had relative schemes behind this key, and transformers 5 runs the table whatever it says.
@@ -37,7 +38,7 @@ class Row(Kind):
         reserved, dim = self._reserved(config), self.width.read(config)
         length = self.length.read(config, reserved + 1) - reserved if self.length else None
         start = reserved + self.start
-        if self.sinusoid:
+        if self.sinusoid and (self.sinusoid_key is None or config.get(self.sinusoid_key)):
             found = _SINUSOIDAL | {"encoding": Sinusoidal.preset(self.sinusoid, dim, start=start)}
         else:
             assert length is not None
@@ -74,8 +75,6 @@ class Row(Kind):
 
     @classmethod
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
-        if request.trained_length is not None:
-            raise ValueError("this model's table gives its trained size; leave trained_length= out")
         config = change.config
         for part in parts:
             row = part.row
@@ -84,7 +83,7 @@ class Row(Kind):
                 raise_limit(row.length, config, request.size + row._reserved(config))
             if part.tensor is not None:
                 change.tables[part.tensor] = _longer(part, request)
-            if row.sinusoid_key and request.method != EXTRAPOLATE:
+            if row.sinusoid_key and config.get(row.sinusoid_key) and request.method != EXTRAPOLATE:
                 config[row.sinusoid_key] = False
 
     def verify(self, part: Part, tower: nn.Module) -> str | None:

@@ -1,19 +1,18 @@
-"""Rotary settings in a config, in every spelling: reading them as transformers does, and writing them back."""
+"""Rotary settings in a config, in every spelling, read as transformers reads them."""
 
-import re
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from posenc import Rotary, checks, scaling
-from posenc.pretrained.families import Config, Rope
+from posenc import MultiAxisRotary, Rotary, checks, scaling
+from posenc.pretrained.keys import Config, mapping
+from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL, SECTIONS, Rotation
 
-ORIGINAL = "original_max_position_embeddings"
-FRACTION = "partial_rotary_factor"
-LAYER_TYPES = ("full_attention", "sliding_attention")
+MSCALES = ("short_mscale", "long_mscale")
 _COMMON = {"rope_type", "type", "rope_theta", FRACTION}
 _YARN_OPTIONS = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
 #: For each rule, the keys that it needs and those that it may have.
-_RULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+RULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "linear": (("factor",), ()),
     "dynamic": (("factor",), ()),
@@ -22,140 +21,97 @@ _RULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (ORIGINAL,)),
     "proportional": ((), ("factor",)),
 }
-_KNOWN = _COMMON.union(*(needed + optional for needed, optional in _RULES.values()))
+_KNOWN = _COMMON.union(*(needed + optional for needed, optional in RULES.values()))
 
 
 @dataclass(frozen=True)
 class Reading:
-    rotary: Rotary
+    rotary: Rotary | MultiAxisRotary
     length: int  # the longest input that the config provides for
     trained_length: int  # what it was before any scaling
     settings: dict[str, Any]  # the same rotation, as one complete entry of `rope_parameters`
     warnings: list[str]
+    score_factor: float = 1.0
 
 
-def top_level_keys(row: Rope) -> set[str]:
-    """The keys that `read` accounts for."""
+def read(config: Config, row: Rotation) -> Reading:
+    limit, width = row.length.read(config), row.head_width(config)
     if row.rotary_dim is not None:
-        return {row.rotary_dim.name}
-    return {"rope_parameters", "rope_scaling", row.base_key, row.fraction_key}
-
-
-def is_position_key(key: str) -> bool:
-    return re.search(r"(^|_)(rope|rotary|alibi)(_|$)", key) is not None
-
-
-def read(config: Config, row: Rope) -> Reading:
-    limit, head_dim = row.length.read(config), _head_dim(config, row)
-    if row.rotary_dim is not None:
-        rotary = Rotary(head_dim, base=row.base, layout=row.layout, rotary_dim=row.rotary_dim.read(config))
-        return Reading(rotary, limit, limit, {}, [])
+        fixed = Rotary(width, base=row.base, layout=row.layout, rotary_dim=row.rotary_dim.read(config))
+        return Reading(fixed, limit, limit, {}, [])
 
     warnings: list[str] = []
     settings = _settings(config, row, warnings)
     kind = settings["rope_type"]
-    fraction = checks.number(FRACTION, settings.get(FRACTION, 1.0), above=0)
+    fraction = 1.0 if FRACTION in row.kept else checks.number(FRACTION, settings.get(FRACTION, 1.0), above=0)
     if fraction != 1 and row.fraction is None and kind != "proportional":
         if kind != "default":
             raise ValueError(f"this model type turns whole heads and cannot run with {FRACTION}={fraction}; remove it")
         warnings.append(f"transformers ignores {FRACTION}={settings.pop(FRACTION)}: this model type turns whole heads")
         fraction = 1.0
-    rule = rule_of(settings, limit, fraction)
-    rotary = Rotary(
-        head_dim,
-        base=checks.number(row.base_key, settings["rope_theta"], above=0),
-        layout=row.layout,
-        rotary_dim=head_dim if kind == "proportional" else int(head_dim * fraction),
+    _refuse_unchecked(row, kind, f"rope_type {kind!r}")
+    if fraction != (row.fraction or 1) and kind != "proportional":
+        _refuse_unchecked(row, "fraction", f"{FRACTION}={fraction}")
+
+    base = checks.number(row.base_key or "rope_theta", settings["rope_theta"], above=0)
+    if settings.get("alpha") and kind == "dynamic":
+        base *= checks.number("alpha", settings["alpha"], above=0) ** (width / (width - 2))
+        rule = None
+    else:
+        rule = rule_of(settings, limit, fraction)
+    rotary = build(
+        row,
+        width + (row.unrotated.read(config, 0) if row.unrotated else 0),
+        settings.get(SECTIONS, row.sections),
+        base=base,
+        rotary_dim=width if kind == "proportional" else int(width * fraction),
         scaling=rule,
+        attention_factor=settings.get(MSCALES[0]) if rule is not None else None,
     )
     trained = (
         round(limit / rule.factor) if isinstance(rule, scaling.Linear) else getattr(rule, "original_length", limit)
     )
     if isinstance(rule, (scaling.YaRN, scaling.DynamicNTK)):  # these reach past max_position_embeddings by design
         limit = max(limit, round(trained * rule.factor))
-    return Reading(rotary, limit, max(trained, 1), settings, warnings)
+    return Reading(rotary, limit, max(trained, 1), settings, warnings, _score_factor(settings, row, rule))
 
 
-def write(config: dict[str, Any], rows: list[Rope], entries: list[dict[str, Any]]) -> None:
-    """Store a complete entry for each row. An old spelling stays old where it can, for tools that read only that."""
-    old = not config.get("rope_parameters") and not any(row.takes_rope_scaling for row in rows[1:])
-    for key in ("rope_parameters", "rope_scaling", FRACTION):
-        config.pop(key, None)
-    if rows[0].needs_head_dim:
-        config["head_dim"] = _head_dim(config, rows[0])
-    if ORIGINAL in entries[0] and (ORIGINAL in config or rows[0].original_length):
-        config[ORIGINAL] = entries[0][ORIGINAL]  # it would overrule the entry
-    for row, entry in zip(rows, entries, strict=True):
-        if old or row.base_key in config:
-            config[row.base_key] = entry["rope_theta"]
-        if FRACTION in entry and (old or row.fraction_key in config):
-            config[row.fraction_key] = entry[FRACTION]
-    if not old:
-        by_layer = {row.layer_type: entry for row, entry in zip(rows, entries, strict=True)}
-        config["rope_parameters"] = by_layer.get(None, by_layer)
-    elif entries[0]["rope_type"] != "default" or rows[0].default_rule:
-        config["rope_scaling"] = {key: v for key, v in entries[0].items() if key not in ("rope_theta", FRACTION)}
+def build(row: Rotation, head_dim: int, sections: Any, **options: Any) -> Rotary | MultiAxisRotary:
+    channels = row.channels if options["rotary_dim"] != head_dim else "first"
+    options |= {"layout": row.layout, "channels": channels, "direction": row.direction}
+    if row.sections is None:
+        return Rotary(head_dim, **options)
+    counts = [checks.width(f"each of {SECTIONS}", count) for count in checks.sequence(SECTIONS, sections)]
+    if len(counts) != len(row.sections):
+        raise ValueError(f"{SECTIONS} must be {len(row.sections)} numbers, for time, height and width, but is {counts}")
+    pairs, axes = options["rotary_dim"] // 2, len(counts)
+    if row.assignment == "interleaved":  # the pairs are dealt in turn, and the first axis takes whatever is left
+        later = [len(range(axis, min(axes * counts[axis], pairs), axes)) for axis in range(1, axes)]
+        counts = [pairs - sum(later), *later]
+    elif sum(counts) != pairs:
+        raise ValueError(f"{SECTIONS}={counts} must add up to the {pairs} pairs that turn; see head_dim and {FRACTION}")
+    return MultiAxisRotary(head_dim, counts, assignment=row.assignment, **options)
 
 
-def _head_dim(config: Config, row: Rope) -> int:
-    if (given := config.get("head_dim", row.head_dim)) is not None:
-        return checks.width("head_dim", given)
-    return row.width.read(config) // row.heads.read(config)
-
-
-def _mapping(name: str, value: Any) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise TypeError(f"{name} must be a JSON object or null, but got {checks.describe(value)}")
-    return dict(value or {})
-
-
-def _given(config: Config, row: Rope, warnings: list[str]) -> dict[str, Any]:
-    """What `rope_parameters` and `rope_scaling` together say for this row."""
-    new, old = (_mapping(key, config.get(key)) for key in ("rope_parameters", "rope_scaling"))
+def entry(config: Config, row: Rotation) -> dict[str, Any] | None:
+    """What `rope_parameters` and `rope_scaling` together say for this row; None if it has no entry."""
+    new, old = (mapping(key, config.get(key)) for key in ("rope_parameters", "rope_scaling"))
+    is_absent = config.get("rope_parameters") is None
     if row.layer_type is None:
-        if old and any(old.get(key) != value for key, value in new.items()):
-            warnings.append("transformers ignores all of rope_parameters, base included, since rope_scaling is set")
-        return old or (dict(row.default_rule) if config.get("rope_parameters") is None else new)
-    if unknown := sorted(new.keys() - LAYER_TYPES):
+        return old or (dict(row.default_rule or {}) if is_absent else new)
+    if unknown := sorted(new.keys() - {*row.layer_types, "rope_type"}):
         raise ValueError(
-            f"rope_parameters has the key {unknown[0]!r}; this model type needs {' and '.join(LAYER_TYPES)}"
+            f"rope_parameters has the key {unknown[0]!r}; this model type needs {' and '.join(row.layer_types)}"
         )
-    entry = _mapping(f"rope_parameters.{row.layer_type}", new.get(row.layer_type)) or {"rope_type": "default"}
-    return entry | old if row.takes_rope_scaling else entry
-
-
-def _settings(config: Config, row: Rope, warnings: list[str]) -> dict[str, Any]:
-    given = _given(config, row, warnings)
-    kind = given.get("rope_type", given.get("type", "default"))
-    if given.get("type", kind) != kind and not (row.longrope_only and given["type"] in ("su", "yarn")):
-        warnings.append(f"transformers ignores type={given['type']!r} and uses {kind!r}; spell it rope_type")
-    if row.longrope_only:
-        kind = checks.choice("rope_type", "longrope" if kind in ("su", "yarn") else kind, ("default", "longrope"))
-    needed, optional = _RULES[checks.choice("rope_type", kind, _RULES)]
-    if unknown := sorted(given.keys() - _KNOWN):
-        takes = ", ".join(("rope_theta", FRACTION, *needed, *optional))
-        raise ValueError(f"unknown scaling key {unknown[0]!r}; rope_type {kind!r} takes {takes}")
-    if missing := [key for key in needed if key not in given]:
-        raise ValueError(f"rope_type {kind!r} needs {' and '.join(missing)}; add that to the config")
-    for key in sorted(given.keys() - _COMMON - {*needed, *optional}):
-        warnings.append(f"transformers ignores {key}={given.pop(key)!r} under rope_type {kind!r}")
-    given.pop("type", None)
-
-    for inner, outer, default in ("rope_theta", row.base_key, row.base), (FRACTION, row.fraction_key, row.fraction):
-        value = default if config.get(outer) is None else config[outer]
-        if value is not None and given.setdefault(inner, value) != value and config.get(outer) is not None:
-            warnings.append(f"transformers ignores the top-level {outer}={value!r} and uses {given[inner]!r}")
-    if ORIGINAL in optional:
-        top = config.get(ORIGINAL, row.original_length) if row.layer_type is None else None
-        if top is not None and given.get(ORIGINAL, top) != top:
-            warnings.append(f"transformers ignores {ORIGINAL}={given[ORIGINAL]!r} and uses the top-level {top!r}")
-        given[ORIGINAL] = checks.integer(ORIGINAL, top or given.get(ORIGINAL, row.length.read(config)), 1)
-    if row.layer_type is not None and not given.pop("truncate", True):
-        warnings.append(f"transformers ignores truncate=false for {row.layer_type}")
-    if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")):
-        warnings.append("transformers ignores mscale and mscale_all_dim unless both are set")
-        given = {key: value for key, value in given.items() if not key.startswith("mscale")}
-    return given | {"rope_type": kind}
+    own = row.default_rule if is_absent else new.get(row.layer_type)
+    if own is None and not row.fills_entry:
+        return None
+    found = mapping(f"rope_parameters.{row.layer_type}", own)
+    if old.get("rope_type", old.get("type")) == "yarn":
+        old = dict(row.yarn_defaults) | old
+    if not found and not row.yarn_defaults:
+        found = {"rope_type": "default"}  # which overrules a `type` in rope_scaling
+    return found | old if row.takes_rope_scaling else found
 
 
 def rule_of(settings: Config, limit: int, fraction: float) -> scaling.Scaling | None:
@@ -169,6 +125,8 @@ def rule_of(settings: Config, limit: int, fraction: float) -> scaling.Scaling | 
             return scaling.DynamicNTK(factor, limit)
         case "yarn":
             options = {key: settings[key] for key in _YARN_OPTIONS if settings.get(key)}  # 0 means the default too
+            if not ("mscale" in options and "mscale_all_dim" in options):
+                options = {key: value for key, value in options.items() if not key.startswith("mscale")}
             return scaling.YaRN(implied, original, truncate=bool(settings.get("truncate", True)), **options)
         case "longrope":
             short, long, gain = settings["short_factor"], settings["long_factor"], settings.get("attention_factor")
@@ -179,3 +137,93 @@ def rule_of(settings: Config, limit: int, fraction: float) -> scaling.Scaling | 
         case "proportional":
             return scaling.Proportional(fraction, settings.get("factor", 1.0))
     return None
+
+
+def own_keys(row: Rotation) -> tuple[str, ...]:
+    """The keys of an entry that only some model types have, and that hold under any rule."""
+    return (*row.kept, *((SECTIONS, "mrope_interleaved", "interleaved") if row.sections else ()))
+
+
+def _refuse_unchecked(row: Rotation, tag: str, what: str) -> None:
+    if tag in row.unchecked:
+        raise ValueError(
+            f"with {what}, transformers fails for this model type or does something that posenc has not checked"
+        )
+
+
+def _settings(config: Config, row: Rotation, warnings: list[str]) -> dict[str, Any]:
+    for key in filter(config.get, row.unchecked):
+        _refuse_unchecked(row, key, f"a top-level {key}")
+    given = entry(config, row) or {}
+    if row.layer_type is None and (old := config.get("rope_scaling")):
+        outer = {"rope_theta": row.base_key, FRACTION: row.fraction_key, ORIGINAL: ORIGINAL}
+        used = {inner: config.get(str(key)) for inner, key in outer.items()} | {"rope_type": old.get("type")} | old
+        if any(used.get(key) != value for key, value in (config.get("rope_parameters") or {}).items()):
+            warnings.append("transformers ignores all of rope_parameters, base included, since rope_scaling is set")
+    kind = _rule_name(given, row, warnings)
+    _check_keys(given, kind, row, warnings)
+    _fill_from_top(given, config, row, warnings)
+
+    if ORIGINAL in RULES[kind][1]:
+        top = config.get(ORIGINAL, row.original_length) if row.layer_type is None else None
+        if top is not None and given.get(ORIGINAL, top) != top:
+            warnings.append(f"transformers ignores {ORIGINAL}={given[ORIGINAL]!r} and uses the top-level {top!r}")
+        given[ORIGINAL] = checks.integer(ORIGINAL, top or given.get(ORIGINAL, row.length.read(config)), 1)
+    if row.layer_type is not None and not given.pop("truncate", True):
+        warnings.append(f"transformers ignores truncate=false for {row.layer_type}")
+    if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")) and not row.scales_scores:
+        warnings.append("transformers ignores mscale and mscale_all_dim unless both are set")
+        given = {key: value for key, value in given.items() if not key.startswith("mscale")}
+    if row.short_only and kind == "longrope" and given["long_factor"] != given["short_factor"]:
+        warnings.append("transformers ignores long_factor for this model type, and uses short_factor at every length")
+        given["long_factor"] = given["short_factor"]
+    return given | {"rope_type": kind}
+
+
+def _rule_name(given: dict[str, Any], row: Rotation, warnings: list[str]) -> str:
+    aliases = {"su": "longrope", "yarn": "longrope"} if row.longrope_only else {"mrope": "default"} if row.sections else {}
+    old = given.pop("type", None)
+    new = given.get("rope_type", "default" if old is None else old)
+    kind, old_kind = (aliases.get(str(name), name) for name in (new, old))
+    if old is not None and old_kind != kind:
+        warnings.append(f"transformers ignores type={old!r} and uses {kind!r}; spell it rope_type")
+    if new == "mrope":
+        _refuse_unchecked(row, "mrope", "rope_type 'mrope'")
+    return checks.choice("rope_type", kind, ("default", "longrope") if row.longrope_only else RULES)  # type: ignore[no-any-return]
+
+
+def _check_keys(given: dict[str, Any], kind: str, row: Rotation, warnings: list[str]) -> None:
+    needed, optional = RULES[kind]
+    optional += own_keys(row)
+    if row.mscales and kind != "default":
+        needed, optional = (*needed, *MSCALES), (*optional, ORIGINAL)
+    if row.alpha and kind == "dynamic":
+        optional += ("alpha",)
+    if unknown := sorted(given.keys() - _KNOWN - {*needed, *optional}):
+        takes = ", ".join(("rope_theta", FRACTION, *needed, *optional))
+        raise ValueError(f"unknown scaling key {unknown[0]!r}; rope_type {kind!r} takes {takes}")
+    if missing := [key for key in needed if key not in given]:
+        raise ValueError(f"rope_type {kind!r} needs {' and '.join(missing)}; add that to the config")
+    if given.get(MSCALES[0]) != given.get(MSCALES[1]):
+        raise ValueError(f"{' and '.join(MSCALES)} differ, and posenc has no attention factor that depends on length")
+    for key in sorted(given.keys() - _COMMON - {*needed, *optional}):
+        warnings.append(f"transformers ignores {key}={given.pop(key)!r} under rope_type {kind!r}")
+
+
+def _fill_from_top(given: dict[str, Any], config: Config, row: Rotation, warnings: list[str]) -> None:
+    fraction = row.fraction
+    if row.rotated and row.rotated.get(config) is not None:
+        fraction = row.rotated.read(config) / row.head_width(config)
+    if "rope_theta" not in given and config.get(str(row.base_key), row.base) is None:
+        raise ValueError(f"{row.base_key} is null, and transformers cannot run that; give the base, or remove the key")
+    for inner, outer, default in ("rope_theta", row.base_key, row.base), (FRACTION, row.fraction_key, fraction):
+        top = config.get(str(outer))
+        value = default if top is None else top
+        if value is not None and given.setdefault(inner, value) != value and top is not None:
+            warnings.append(f"transformers ignores the top-level {outer}={value!r} and uses {given[inner]!r}")
+
+
+def _score_factor(settings: Config, row: Rotation, rule: Any) -> float:
+    if not (row.scales_scores and settings.get("mscale_all_dim") and rule.factor > 1):
+        return 1.0
+    return float(1 + 0.1 * settings["mscale_all_dim"] * math.log(rule.factor)) ** 2

@@ -1,0 +1,28 @@
+"""What running a type of transformers cannot show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+#: Types that transformers lacks, and whose own code is that of another.
+LIKE = {"kimi_k2": "deepseek_v3"}
+
+_FAMILIES: dict[str, dict[str, Any]] = {
+    # Keys that their original code read, and that transformers does not.
+    "gptj": {"ignores": {"rotary": True}},
+    "mpt": {"switches": {"attn_config.alibi": True}, "ignores": {"attn_config.alibi_bias_max": 8}},
+    # Programs call from_config on these without a part.
+    **{model_type: {"text_first": True} for model_type in ("gemma3", "llava", "llava_next", "mistral3")},
+    # Their published configs are flat.
+    **{model_type: {"flat_is_old": True} for model_type in ("glm4v", "glm4v_moe")},
+}
+_ROWS: dict[str, dict[str, Any]] = {
+    # Published configs record the length in training, which transformers does not read.
+    "bloom": {"trained": ["seq_length", None]},
+    **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5", "longt5")},
+    "dinov2_with_registers": {"antialias": True},
+}
+
+
+def applied(model_type: str, derived: Mapping[str, Any]) -> dict[str, Any]:
+    rows = [row | _ROWS.get(model_type, {}) for row in derived.get("rows", ())]
+    return {**derived, "rows": rows, **_FAMILIES.get(model_type, {})}

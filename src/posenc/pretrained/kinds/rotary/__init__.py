@@ -1,0 +1,88 @@
+"""Queries and keys rotated by the position of their token, or by its time, height and width."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from posenc import Encoding
+from posenc.pretrained.keys import Config, mapping
+from posenc.pretrained.kinds.base import Change, Part, Request
+from posenc.pretrained.kinds.rotary import angles, lengthening, patching, settings
+from posenc.pretrained.kinds.rotary.spec import Rotation
+from posenc.scaling import Scaling
+
+_SHOWN = ("head_dim", "rotary_dim", "base", "layout", "scaling", "attention_factor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Rotation):
+    def read(self, config: Config) -> list[Part]:
+        name = self.layer_type or self.name
+        if self.rotary_dim is None and settings.entry(config, self) is None:
+            is_listed = name in mapping("rope_parameters", config.get("rope_parameters") or {name: None})
+            return [Part(row=self, name=name, scheme="none", encoding=Encoding())] if is_listed else []
+        found = settings.read(config, self)
+        rotary = found.rotary
+        unusual = {"sections": self.sections, "assignment": self.sections}
+        unusual |= {"channels": rotary.channels != "first", "direction": rotary.direction != 1}  # type: ignore[dict-item]
+        remarks = {
+            f"attention also multiplies its scores by {found.score_factor:.5g}": found.score_factor != 1,
+            "only the layers with softmax attention rotate": self.hybrid,
+            "text has the same position on every axis": bool(self.sections),
+        }
+        return [
+            Part(
+                row=self,
+                name=name,
+                scheme="multi-axis rotary" if self.sections else "rotary",
+                encoding=rotary,
+                shown=(*_SHOWN, *filter(unusual.get, unusual)),
+                unit=self.unit,
+                length=found.length,
+                trained_length=found.trained_length,
+                hard_limit=self.rotary_dim is not None,
+                rule=None if rotary.scaling is None else type(rotary.scaling).__name__,
+                warnings=tuple(found.warnings),
+                remarks=tuple(filter(remarks.get, remarks)),
+            )
+        ]
+
+    def keys(self) -> set[str]:
+        if self.rotary_dim is not None:
+            return super().keys()
+        outer = (self.base_key, self.fraction_key, "rope_scaling" if self.takes_rope_scaling else None)
+        return super().keys() | {"rope_parameters", *filter(None, outer)}
+
+    def methods(self, part: Part) -> tuple[str, ...]:
+        return lengthening.methods(self, part)
+
+    @classmethod
+    def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
+        lengthening.lengthen(parts, request, change)
+
+    def verify(self, part: Part, tower: nn.Module) -> str | None:
+        """transformers passes over what it does not understand in a config, so see what it made of this one."""
+        rotary: Any = part.encoding
+        if part.length is None:
+            return None
+        modules = [module for _, _, module in angles.rotary_modules(tower)]
+        errors = (
+            angles.difference(module, rotary, self.layer_type, self.angles, length)
+            for module in modules
+            for length in (2, part.length)
+        )
+        if max(errors, default=1) > angles.TOLERANCE:
+            raise ValueError("this release of transformers computes other frequencies from the config than were meant")
+        return "frequencies"
+
+    @classmethod
+    def patch(
+        cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, length: int | None
+    ) -> Callable[[], None]:
+        return patching.plan([part for part in parts if part.scheme != "none"], tower, scaling, length)
+
+    @classmethod
+    def unpatch(cls, model: nn.Module) -> None:
+        patching.undo(model)

@@ -1,0 +1,104 @@
+"""The module of a transformers model that computes its angles: ours in its place, and the two compared."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from posenc import RotaryBase
+from posenc.pretrained.kinds.rotary.spec import AngleFormat
+
+#: Relative. transformers computes its frequencies in float32.
+TOLERANCE = 1e-4
+
+
+class Angles(nn.Module):
+    """Exact angles in place of those of `original`.
+
+    Args:
+        rotaries: by layer type, which is None in a model that has one.
+        form: that which the model's own function takes; None for one value a pair, in float32, which ours takes.
+    """
+
+    def __init__(
+        self, original: nn.Module, rotaries: Mapping[Any, RotaryBase], form: AngleFormat | None, length: int | None
+    ) -> None:
+        super().__init__()
+        self.original, self.form, self.length = original, form, length  # as a child, it follows the model's device
+        self.rotaries = nn.ModuleDict({name or "all": copy.deepcopy(rotary) for name, rotary in rotaries.items()})
+        self.rotaries.to(next(original.buffers(), torch.empty(0)).device)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "original":
+                raise
+            return getattr(self.original, name)  # some models ask it for their layer types
+
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str = "all") -> Any:
+        rotary: Any = self.rotaries[layer_type]
+        if rotary.axes:
+            position_ids = position_ids.expand(rotary.axes, -1, -1).movedim(0, -1)
+        cos, sin = rotary.cos_sin(position_ids, length=self.length, dtype=torch.promote_types(x.dtype, torch.float32))
+        if self.form is None:
+            return cos, sin
+        sin = sin * rotary.direction  # the model's own function gives the direction
+        if self.form == "complex":
+            return torch.complex(cos, sin)
+        both = (sin, cos) if self.form == "sines first" else (cos, sin)
+        return tuple(_widened(values, self.form).to(x.dtype) for values in both)
+
+
+def own_modules(tower: nn.Module) -> Iterator[nn.Module]:
+    """The modules of a model, without those of any other type of model inside it."""
+    model_type = getattr(tower, "config").model_type  # noqa: B009 (for the type checker)
+    waiting = [tower]
+    while waiting:
+        module = waiting.pop()
+        if getattr(getattr(module, "config", None), "model_type", model_type) == model_type:
+            yield module
+            if not isinstance(module, Angles):
+                waiting.extend(module.children())
+
+
+def rotary_modules(tower: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
+    """Each as its parent, its name there, and itself as it was before any patch."""
+    return [
+        (parent, name, child.original if isinstance(child, Angles) else child)
+        for parent in own_modules(tower)
+        if not isinstance(parent, Angles)
+        for name, child in parent.named_children()
+        if name == "rotary_emb" or isinstance(child, Angles) or re.search("Rotary.*Embedding$", type(child).__name__)
+    ]
+
+
+def difference(module: nn.Module, rotary: RotaryBase, layer_type: str | None, form: AngleFormat, length: int) -> float:
+    """The largest relative error in a frequency or the attention factor of `module`, in a sequence of `length`."""
+    steps = torch.eye(rotary.axes or 1, dtype=torch.long)
+    positions = torch.cat((steps, torch.full_like(steps[:, :1], length - 1)), 1)  # axes x tokens
+    arguments = (torch.zeros(1), positions[:, None] if rotary.axes else positions, *filter(None, [layer_type]))
+    own = copy.deepcopy(module).cpu()  # a dynamic rule remembers the longest input
+    ours, theirs = (
+        _turns(each(*arguments), form)[0, :-1] for each in (Angles(own, {layer_type: rotary}, form, None), own)
+    )
+    if ours.shape != theirs.shape:
+        return torch.inf
+    angles = (theirs.angle() - ours.angle()).abs() / ours.angle().abs().clamp(min=1e-30)
+    return float(torch.maximum(angles, (theirs.abs() / ours.abs() - 1).abs()).nan_to_num(torch.inf).max())
+
+
+def _turns(output: Any, form: AngleFormat) -> Tensor:
+    if isinstance(output, Tensor):
+        return output.to(torch.complex128)
+    cos, sin = output[::-1] if form == "sines first" else output
+    return torch.complex(cos.double(), sin.double())
+
+
+def _widened(values: Tensor, form: AngleFormat) -> Tensor:
+    if form == "halves":
+        return torch.cat((values, values), -1)
+    return values.repeat_interleave(2, -1) if form == "pairs" else values

@@ -1,0 +1,146 @@
+"""A scaling rule for a longer input, and the spellings that store it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from posenc import Rotary
+from posenc.pretrained.keys import Config
+from posenc.pretrained.kinds.base import EXTRAPOLATE, Change, Part, Request, raise_limit
+from posenc.pretrained.kinds.rotary import settings
+from posenc.pretrained.kinds.rotary.settings import MSCALES, Reading
+from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL, Rotation, is_local
+
+SCALINGS = ("yarn", "linear", "ntk", "dynamic", "llama3")
+#: The options of a model's own YaRN that do not depend on its factor, and so hold for a new one.
+_YARN_SHAPE = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim")
+#: In transformers 4, yarn and dynamic fail for these unless the config spells out head_dim.
+_NEED_HEAD_DIM = ("mistral", "ministral", "minimax", "hunyuan_v1_dense", "hunyuan_v1_moe")
+#: In transformers 4 these, like Phi-3, count the keys of rope_scaling and want `type` in place of `rope_type`.
+_COUNT_KEYS = ("olmo", "olmo2")
+
+
+def methods(row: Rotation, part: Part) -> tuple[str, ...]:
+    if row.rotary_dim is not None or part.scheme == "none" or is_local(part.name):
+        return (EXTRAPOLATE,)
+    unusable = {*(() if row.longrope_only else row.unchecked), *(("dynamic",) if row.sections else ())}
+    return (*(method for method in SCALINGS if method not in unusable), EXTRAPOLATE)
+
+
+def lengthen(parts: Sequence[Part], request: Request, change: Change) -> None:
+    config = change.config
+    rows: list[Any] = [part.row for part in parts]
+    readings = [None if part.scheme == "none" else settings.read(config, part.row) for part in parts]  # type: ignore[arg-type]
+    raise_limit(rows[0].length, config, request.size)
+    if rows[0].rotary_dim is not None:
+        return
+    entries: list[dict[str, Any] | None] = []
+    for row, part, old in zip(rows, parts, readings, strict=True):
+        if old is not None and request.method != EXTRAPOLATE and not is_local(part.name):
+            entries.append(_scaled(row, part, old, request, change))
+            continue
+        if old is not None and repr(settings.read(config, row).rotary) != repr(old.rotary):
+            if request.method == EXTRAPOLATE and not is_local(part.name):
+                raise ValueError(
+                    f"this model's {part.rule} rule depends on max_position_embeddings, so raising that alone would "
+                    "change it; choose another method, with replace_scaling=True"
+                )
+        entries.append(old and old.settings)
+    write(config, rows, entries)
+
+
+def write(config: dict[str, Any], rows: list[Rotation], entries: list[dict[str, Any] | None]) -> None:
+    """Store a complete entry for each row.
+
+    transformers 4 and mlx-lm read only the top-level keys and `rope_scaling`, so those are written wherever the model
+    type takes them. `rope_parameters` says the same beside them, where the config had it or they cannot say everything.
+    """
+    model_type = config.get("model_type")
+    stored = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry is not None]
+    rules = [{key: v for key, v in entry.items() if key not in ("rope_theta", FRACTION)} for _, entry in stored]
+    first, lead = stored[0]
+    # There is one rope_scaling, and every row that takes it gets it.
+    fits = all(
+        rule == (rules[0] if row.takes_rope_scaling else {"rope_type": "default"})
+        and row.base_key not in (None, *row.unchecked)
+        and "rope_scaling" not in row.unchecked
+        and (row.fraction_key not in (None, *row.unchecked) or entry.get(FRACTION) == row.fraction)
+        for (row, entry), rule in zip(stored, rules, strict=True)
+    )
+    keeps_parameters = config.get("rope_parameters") or not fits
+    for key in ("rope_parameters", "rope_scaling", FRACTION):
+        config.pop(key, None)
+    if first.needs_head_dim or model_type in _NEED_HEAD_DIM:
+        config["head_dim"] = first.head_width(config)
+    if ORIGINAL in lead and (ORIGINAL in config or first.original_length):
+        config[ORIGINAL] = lead[ORIGINAL]  # it would overrule the entry
+    for row, entry in stored:
+        for inner, outer in ("rope_theta", row.base_key), (FRACTION, row.fraction_key):
+            if inner in entry and outer is not None and outer not in row.unchecked:
+                config[outer] = entry[inner]
+    if keeps_parameters:
+        by_layer = {row.layer_type: entry for row, entry in zip(rows, entries, strict=True)}
+        config["rope_parameters"] = by_layer.get(None, by_layer)
+    if fits and (rules[0] != {"rope_type": "default"} or first.default_rule):
+        config["rope_scaling"] = _as_rope_scaling(rules[0], first, model_type)
+
+
+def _as_rope_scaling(rule: dict[str, Any], row: Rotation, model_type: str | None) -> dict[str, Any]:
+    if row.default_rule and rule["rope_type"] == "yarn":
+        return {"beta_fast": 32.0, "beta_slow": 1.0} | rule  # vLLM's gpt-oss has no defaults for these
+    if row.longrope_only or model_type in _COUNT_KEYS:
+        rest = {key: v for key, v in rule.items() if key != "rope_type" and not (key == ORIGINAL and row.longrope_only)}
+        return {"type": rule["rope_type"]} | rest
+    return rule
+
+
+def _scaled(row: Rotation, part: Part, old: Reading, request: Request, change: Change) -> dict[str, Any]:
+    method, length = request.method, request.size
+    if old.settings["rope_type"] == "proportional":
+        raise ValueError(
+            f"this model rotates only some pairs (rope_type 'proportional'), and {method} would rotate them all; "
+            "use method='extrapolate'"
+        )
+    trained = request.trained_length or old.trained_length
+    factor, width = length / trained, old.rotary.rotary_dim
+    plain = {key: old.settings[key] for key in ("rope_theta", FRACTION, *settings.own_keys(row)) if key in old.settings}
+    if "alpha" in old.settings:
+        plain["rope_theta"] = old.rotary.base
+    # Latent attention has its factor on the scores, so that the channels which do not turn get it too.
+    shape = {"mscale": 1.0, "mscale_all_dim": 1.0} if row.scales_scores else dict(row.yarn_defaults)
+    shape |= {key: old.settings[key] for key in _YARN_SHAPE if key in old.settings}
+    rules: dict[str, dict[str, Any]] = {
+        "yarn": {"factor": factor, ORIGINAL: trained} | shape,
+        "linear": {"factor": factor},
+        "ntk": {"rope_type": "default", "rope_theta": old.rotary.base * factor ** (width / max(width - 2, 2))},
+        "dynamic": {"factor": factor},
+        "llama3": {"factor": factor, ORIGINAL: trained, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    }
+    entry = {"rope_type": method} | plain | rules[method]
+    if row.longrope_only and method != "ntk":
+        entry = plain | _as_longrope(old, entry, trained, length)
+        change.notes.append(
+            f"this model type takes no rule but longrope, so {method} is written as its factors, "
+            "with longrope's own attention factor"
+        )
+    elif method == "dynamic":
+        row.length.write(change.config, trained)  # transformers starts to scale at this length
+    if row.mscales and (rule := settings.rule_of(entry, trained, 1.0)):
+        entry |= dict.fromkeys(MSCALES, float(rule.gain)) | {ORIGINAL: trained}
+    if part.rule:
+        change.notes.append(f"the model's own {part.rule} rule is replaced by one that scales from {trained:,} tokens")
+    return entry
+
+
+def _as_longrope(old: Reading, entry: Config, trained: int, length: int) -> dict[str, Any]:
+    """A rule as one divisor for each pair. Dynamic scaling becomes a single step, at the trained length.
+
+    The rule's attention factor is not kept: transformers 4 refuses that key here, and other engines pass over it.
+    """
+    rule = settings.rule_of(entry, trained, 1.0)
+    plain, scaled = (Rotary(old.rotary.rotary_dim, base=old.rotary.base, scaling=scaling) for scaling in (None, rule))
+    return {
+        "rope_type": "longrope",
+        "short_factor": (plain.frequencies() / scaled.frequencies(trained)).tolist(),
+        "long_factor": (plain.frequencies() / scaled.frequencies(length)).tolist(),
+        ORIGINAL: trained,
+    }

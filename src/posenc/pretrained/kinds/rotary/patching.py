@@ -1,0 +1,172 @@
+"""posenc's rotation inside a loaded transformers model.
+
+A model computes its angles in one module, and each attention layer applies them by calling a global function of its
+source file. Replacing that function would change every model of the class. So each layer gets a subclass whose
+`forward` is the same code with its own copy of the globals.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from posenc import RotaryBase, functional
+from posenc.pretrained.kinds.base import Part
+from posenc.pretrained.kinds.rotary import settings
+from posenc.pretrained.kinds.rotary.angles import TOLERANCE, Angles, difference, own_modules, rotary_modules
+from posenc.pretrained.kinds.rotary.spec import Rotation, is_local
+from posenc.scaling import Scaling
+
+_APPLY = "apply_rotary_pos_emb"
+#: Frequencies that were cast to bfloat16 with the rest of a model are this far off, relatively.
+_ROUNDING = 2**-7
+_TOKENS = 8
+
+
+def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int | None) -> Callable[[], None]:
+    row: Any = parts[0].row
+    model_type, modules = tower.config.model_type, rotary_modules(tower)
+    if not row.patchable or not modules:
+        raise ValueError(f"patch cannot replace the angles of {model_type}; use from_config in code of your own")
+    own: dict[Any, Any] = {part.row.layer_type: part.encoding for part in parts}  # type: ignore[attr-defined]
+    layers = _layers(tower, row) if row.operands else []
+    for original in {type(module): module for _, _, module in modules}.values():
+        _check(original, tower.config, own, row, [type(layer) for layer, _ in layers])
+    scaled = {name: _with_rule(part, scaling) for name, part in zip(own, parts, strict=True)}
+
+    def apply() -> None:
+        for parent, name, original in modules:
+            setattr(parent, name, Angles(original, scaled, None if row.operands else row.angles, length))
+        for layer, patched in layers:
+            _become(layer, patched)
+
+    return apply
+
+
+def undo(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, Angles):
+                setattr(module, name, child.original)
+        if original := getattr(type(module), "_unpatched", None):
+            _become(module, original)
+
+
+def _with_rule(part: Part, scaling: Scaling | None) -> RotaryBase:
+    old: Any = part.encoding
+    row: Any = part.row
+    if scaling is None or (row.layer_type and is_local(row.layer_type)):
+        return old  # type: ignore[no-any-return]
+    sections = getattr(old, "sections", None)
+    return settings.build(row, old.head_dim, sections, base=old.base, rotary_dim=old.rotary_dim, scaling=scaling)
+
+
+def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, layers: list[Any]) -> None:
+    """Raise unless the model's own code, given this config, computes what is about to replace it."""
+    with torch.device("cpu"), torch.no_grad():
+        fresh = type(original)(config)
+        for layer_type, rotary in rotaries.items():
+            if (error := difference(fresh, rotary, layer_type, row.angles, _TOKENS)) > TOLERANCE:
+                raise _mismatch(config, f"its frequencies differ by {error:.2g}, relatively")
+            for kind in set(layers):
+                function = inspect.unwrap(getattr(kind, "_unpatched", kind).forward).__globals__[_APPLY]
+                if (error := _rotation_error(function, fresh, rotary, layer_type, row)) > TOLERANCE:
+                    raise _mismatch(config, f"its {_APPLY} differs by {error:.2g} from layout={row.layout!r}")
+            if _is_changed(original, fresh):
+                warnings.warn(
+                    "this model's frequencies are not those of its config; patch follows the config", stacklevel=5
+                )
+
+
+def _is_changed(original: nn.Module, fresh: nn.Module) -> bool:
+    """A dynamic rule changes its own frequencies, and keeps the first ones."""
+    if "dynamic" in str(getattr(original, "rope_type", "")) or "longrope" in str(getattr(original, "rope_type", "")):
+        return False
+    now = dict(original.named_buffers())
+    return any(
+        name not in now
+        or now[name].shape != values.shape
+        or not (now[name].is_meta or torch.allclose(now[name].cpu().float(), values, _ROUNDING, 1e-7))
+        for name, values in fresh.named_buffers()
+        if name.endswith("inv_freq")
+    )
+
+
+def _rotation_error(function: Any, module: nn.Module, rotary: Any, layer_type: str | None, row: Rotation) -> float:
+    x = torch.randn(1, _TOKENS, _TOKENS, rotary.rotary_dim, generator=torch.Generator().manual_seed(0))
+    arguments = (x, torch.arange(_TOKENS)[None], *filter(None, [layer_type]))
+    ours = _rotation(row.operands, row.layout, row.channels, row.angles == "sines first")
+    exact = Angles(module, {layer_type: rotary}, None, None)
+    results = [turn(*[x] * row.operands, *angles(*arguments)) for turn, angles in ((function, module), (ours, exact))]
+    theirs, mine = (result[0] if row.operands == 2 else result for result in results)
+    return float((theirs - mine).abs().max())
+
+
+def _mismatch(config: Any, cause: str) -> ValueError:
+    return ValueError(
+        f"this {config.model_type} does not rotate as its family says, so it was not patched: {cause}; "
+        "for a type of your own, give register_family the differences"
+    )
+
+
+@cache
+def _rotation(operands: int, layout: Any, channels: Any, heads_last: bool) -> Callable[..., Any]:
+    turn = partial(functional.rotate, layout=layout, channels=channels)
+
+    def one(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 2 if heads_last else 1) -> Tensor:
+        """GPT-J calls these two sin and cos, but passes them on in the order that `Angles` gave."""
+        return turn(x, cos, sin, seq_dim=3 - unsqueeze_dim)  # that argument is the axis of the heads
+
+    def both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        return one(q, cos, sin, unsqueeze_dim), one(k, cos, sin, unsqueeze_dim)
+
+    return one if operands == 1 else both
+
+
+def _layers(tower: nn.Module, row: Rotation) -> list[tuple[nn.Module, type]]:
+    """Each attention layer, and the class that it is to have."""
+    rotation, found = _rotation(row.operands, row.layout, row.channels, row.angles == "sines first"), []
+    for module in own_modules(tower):
+        original: Any = getattr(type(module), "_unpatched", type(module))
+        if _APPLY in getattr(getattr(inspect.unwrap(original.forward), "__code__", None), "co_names", ()):
+            if "forward" in vars(module) and "_old_forward" not in vars(module):
+                raise ValueError(f"something has replaced {original.__name__}.forward on this model; patch before it")
+            found.append((module, _subclass(original, rotation)))
+    if not found:
+        raise ValueError(f"no layer of {type(tower).__name__} calls {_APPLY}; patch before other libraries change it")
+    return found
+
+
+@cache
+def _subclass(original: Any, rotation: Callable[..., Any]) -> type:
+    members = {"forward": _redirected(original.forward, rotation), "_unpatched": original, "__module__": __name__}
+    return type(original.__name__, (original,), members)  # transformers finds layers by the name of their class
+
+
+def _redirected(function: Any, rotation: Callable[..., Any]) -> Any:
+    """A copy of `function`, and of each decorator round it, that calls our rotation."""
+    scope, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        if not any(cell.cell_contents is inner for cell in cells):
+            raise ValueError(
+                f"{function.__qualname__} rotates in a way that patch does not know; patch an unchanged model"
+            )
+        cells = tuple(CellType(_redirected(inner, rotation)) if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        # Given a module's name, torch.compile would look the globals up there.
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | {_APPLY: rotation}
+    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return copy
+
+
+def _become(layer: Any, kind: Any) -> None:
+    layer.__class__ = kind
+    if "_old_forward" in vars(layer):  # where accelerate's hooks keep the method, for a model on several devices
+        layer._old_forward = MethodType(kind.forward, layer)
