@@ -5,11 +5,13 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 Raw = dict[str, Any]
@@ -24,12 +26,55 @@ _KEY_VALUE_HEADS = re.compile(r"(.*_)?(key_value|kv)_heads(_.*)?")
 _INNER = re.compile(r".*(intermediate|ffn|feed_?forward|mlp)_(hidden_)?(size|dim)(_mlp)?|d_ff|n_inner|dff")
 
 
+_HEAD = {"head_dim": 128}
+_EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_ATTENTION_SECOND = {"num_hidden_layers": 2, "attn_layer_indices": [1]}
+#: Settings without which the default config of a type cannot be built, or has no attention.
+NEEDED: dict[str, Raw] = {
+    **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), _HEAD),
+    **dict.fromkeys(("glm4v_text", "glm_image_text"), {"partial_rotary_factor": 0.5}),
+    "glm4v_moe_text": _HEAD,
+    "qwen3_omni_moe_text": _HEAD,
+    "bamba": _ATTENTION_SECOND,
+    "esm": {"vocab_size": 33, "pad_token_id": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+}
+
+
 class Refusal(Exception):
     """Why a model type is not listed, in words for its users."""
 
 
 def config_of(raw: Raw) -> Any:
     return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+
+
+def source_of(thing: Any) -> str:
+    """The text of the file that defines its class."""
+    return Path(inspect.getfile(type(thing))).read_text(encoding="utf-8")
+
+
+def saved_names(model: Any) -> dict[str, str]:
+    """For each tensor, the name under which a checkpoint holds it."""
+    state = model.state_dict()
+    names = {id(tensor): name for name, tensor in state.items()}
+    saved = revert_weight_conversion(model, dict(state)) if hasattr(model, "_from_config") else state
+    return {names[id(tensor)]: name for name, tensor in saved.items() if id(tensor) in names}
+
+
+def key_of(config: Any, attribute: str) -> list[Any] | None:
+    """The `Key` that sets an attribute of this default config."""
+    name = config.attribute_map.get(attribute, attribute)
+    if not hasattr(config, name):
+        return None
+    aliases = [alias for alias, target in config.attribute_map.items() if target == name]
+    default = getattr(config, name)
+    alias = [attribute] if attribute in aliases else aliases[:1]
+    return [name, list(default) if isinstance(default, tuple) else default, *alias]
 
 
 def is_count(value: Any) -> bool:
@@ -43,11 +88,14 @@ def sub_configs(config: Any) -> dict[str, Any]:
 
 def model_class(config: Any) -> Any:
     """The class that AutoModel builds, or else the plainest one that takes this config."""
-    module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
     names = MODEL_MAPPING_NAMES.get(config.model_type, ())
     for name in [names] if isinstance(names, str) else names:
-        if hasattr(module, name):
-            return getattr(module, name)
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    try:
+        module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    except ModuleNotFoundError:
+        raise Refusal("transformers has no model class for it alone") from None
     found = [
         kind
         for kind in vars(module).values()
@@ -64,12 +112,18 @@ def build(raw: Raw, device: str = "cpu") -> Any:
     config = config_of(raw)
     torch.manual_seed(0)
     with torch.device(device):
-        model = model_class(config)._from_config(config, attn_implementation="eager", dtype=torch.float32)
+        kind = model_class(config)
+        if hasattr(kind, "_from_config"):
+            model = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
+        else:
+            config._attn_implementation = "eager"
+            model = kind(config)
+            model.config = config
     if device != "meta":
         for weight in model.parameters():
             if weight.is_floating_point() and not weight.any():  # some tables start as zeros
                 nn.init.normal_(weight, std=0.02)
-    return model.eval().requires_grad_(False)
+    return model.float().eval().requires_grad_(False)
 
 
 def small_configs(raw: Raw) -> Iterator[Raw]:
@@ -111,7 +165,8 @@ def _fewest_layers(values: Raw, layers: int) -> int:
     """Enough for each kind of layer to appear."""
     lists = [value for value in values.values() if isinstance(value, list) and len(value) == layers]
     kinds = [value for value in lists if len(set(map(str, value))) <= 4]
-    return max([2, *(value.index(kind) + 1 for value in kinds for kind in value)])
+    periods = [value for key, value in values.items() if is_count(value) and re.search("layer_period|nope_every", key)]
+    return max([2, *periods, len(values.get("block_types") or ()), *(value.index(kind) + 1 for value in kinds for kind in value)])
 
 
 def _narrowed(config: Any, counts: dict[str, int]) -> Raw:

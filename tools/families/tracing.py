@@ -1,21 +1,30 @@
 """What a model does about positions in one forward pass.
 
-Every product of queries and keys is recorded and replaced by zeros. The input of each softmax is then the bias alone,
-and no layer's input depends on how an earlier layer rotated, so that two passes can be compared layer by layer.
+Every product of queries and keys is recorded and replaced by zeros, so that the input of each softmax is the bias alone.
+A level pass also gives every token the same input to each linear layer. Queries and keys then differ from token to
+token only by what the model does about their positions.
 """
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+Move = Callable[[Tensor], Tensor]
+
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum", "baddbmm"}
 _SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
+#: The name of a module or tensor that is about positions.
+POSITIONAL = re.compile(r"(^|[._])(pos|positions?|positional|posemb\w*|wpe|rel|relative|rope|rotary|rpe|ape)([._]|$)")
 #: Scores below this are masked.
 MASKED = -1e3
 
@@ -30,6 +39,21 @@ class Attention:
     @property
     def is_causal(self) -> bool:
         return self.bias.shape[-2] > 1 and bool((self.bias[..., 0, 1 : self.bias.shape[-2]] < MASKED).all())
+
+    @property
+    def layer(self) -> int:
+        return int(next(iter(re.findall(r"\.(\d+)(?:\.|$)", self.path)), 0))
+
+    @property
+    def is_biased(self) -> bool:
+        allowed = self.bias > MASKED
+        spread = self.bias.where(allowed, -torch.inf).amax(-1) - self.bias.where(allowed, torch.inf).amin(-1)
+        return bool((spread > 1e-6).any())
+
+    @property
+    def is_level(self) -> bool:
+        """Whether all tokens have the same query and the same key."""
+        return all(close(x, x[..., :1, :].expand_as(x)) for x in (self.q, self.k))
 
 
 @dataclass
@@ -46,41 +70,53 @@ class Trace:
     attentions: list[Attention] = field(default_factory=list)
     angles: list[Angles] = field(default_factory=list)
     sums: dict[tuple[str, int], tuple[Tensor, Tensor]] = field(default_factory=dict)  # by module and turn
-    ran: set[str] = field(default_factory=set)
+    turnings: list[tuple[str, Any, Any]] = field(default_factory=list)  # a rotating function, its arguments and result
+
+
+def close(ours: Tensor, theirs: Tensor, tolerance: float = 1e-3) -> bool:
+    """Relative to the largest value."""
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
 
 
 def is_rotary(module: nn.Module) -> bool:
     return re.search("(Rotary|Rope|RoPE).*Embedding$", type(module).__name__) is not None
 
 
-def trace(model: nn.Module, inputs: dict[str, Any], move: Callable[[Tensor], Tensor] | None = None) -> Trace:
+def trace(model: nn.Module, inputs: dict[str, Any], move: Move | None = None, level: bool = False) -> Trace:
     """Run the model. `move` replaces the positions that its rotary modules are given."""
-    recorder = _Recorder(move)
-    hooks = [hook for path, module in model.named_modules() for hook in recorder.watch(path, module)]
-    try:
+    recorder = _Recorder(move, level)
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            for hook in recorder.watch(path, module):
+                stack.callback(hook.remove)
+        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+            for name, function in list(vars(source).items()):
+                if name.startswith("apply_rotary"):
+                    stack.enter_context(mock.patch.object(source, name, partial(recorder.turn, name, function)))
         torch.manual_seed(0)
         with torch.no_grad(), recorder:
             model(**inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return recorder.trace
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, move: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(self, move: Move | None, level: bool) -> None:
         super().__init__()
-        self.trace, self.move = Trace(), move
+        self.trace, self.move, self.level = Trace(), move, level
         self.stack: list[tuple[str, nn.Module]] = []
         self.turns: Counter[str] = Counter()
         self.product: tuple[Tensor, Tensor, torch.Size] | None = None
+
+    def turn(self, name: str, function: Any, *arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        self.trace.turnings.append((name, (*arguments, *options.values()), result))
+        return result
 
     def watch(self, path: str, module: nn.Module) -> list[Any]:
         names = ("x", "position_ids", "layer_type")
 
         def enter(_: Any, arguments: Any, options: Any) -> Any:
             self.stack.append((path, module))
-            self.trace.ran.add(path)
             if self.move is None or not is_rotary(module):
                 return None
             if "position_ids" in options:
@@ -106,6 +142,12 @@ class _Recorder(TorchFunctionMode):
         if name in _SUMS and len(tensors) == 2 and all(x.is_floating_point() and x.ndim > 1 for x in tensors):
             self.trace.sums[path, self.turns[path]] = tensors[0].clone(), tensors[1].clone()
             self.turns[path] += 1
+        if self.level and name in ("linear", "addmm") and not POSITIONAL.search(path):
+            index = int(name == "addmm")
+            rows = arguments[index].reshape(-1, arguments[index].shape[-1])
+            if len(rows):
+                same = rows[len(rows) // 2].expand_as(arguments[index]).contiguous()
+                arguments = (*arguments[:index], same, *arguments[index + 1 :])
         out = function(*arguments, **options)
         if name in _PRODUCTS and len(tensors) >= 2 and all(x.ndim > 2 for x in tensors):
             self.product = tensors[-2].clone(), tensors[-1].mT.clone(), out.shape

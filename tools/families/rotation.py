@@ -1,0 +1,258 @@
+"""Rows for a model's rotation, checked on the queries and keys that its attention multiplies."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import posenc
+from posenc.pretrained.kinds import Part, row_from
+from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL
+from posenc.pretrained.kinds.temperature import STRENGTH
+from tools.families import tiny, tracing
+from tools.families.spellings import Spellings
+from tools.families.subject import Row, Subject
+from tools.families.tiny import Refusal
+from tools.families.tracing import Attention, Trace, close
+
+_UNKNOWN = "its queries and keys depend on position in a way that none of our rotations does"
+
+
+def derive(subject: Subject) -> list[Row]:
+    if not subject.level.angles:
+        if not all(attention.is_level for attention in subject.level.attentions):
+            raise Refusal(_UNKNOWN)
+        return []
+    module = subject.model.get_submodule(subject.level.angles[0].path)
+    if list(module.parameters()):
+        raise Refusal("its frequencies are learned")
+    if any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs):
+        return [_axial(subject, module)]
+    spellings = Spellings(subject, module)
+    if subject.key("layer_types") and "_" in "".join(spellings.labels) and set(spellings.labels) - set(subject.model.config.layer_types):
+        subject = subject.changed(layer_types=spellings.labels[::-1], num_hidden_layers=len(spellings.labels))
+        spellings = Spellings(subject, module)
+    rows = spellings.rows()
+    subject, heat = _heated(subject)
+    rows = _placed(subject, rows, heat)
+    if rows[0].get("fraction") == 1 and "fraction" not in rows[0]["unchecked"]:
+        try:
+            rows = _placed(subject.changed(**spellings.nested({"rope_type": "default", FRACTION: 0.5})), rows, heat)
+        except Exception:
+            rows = [row | {"unchecked": sorted([*row["unchecked"], "fraction"])} for row in rows]
+    if not heat:
+        _check_far(subject)
+    layers = getattr(subject.model.config, "num_hidden_layers", 0)
+    shared = _patching(subject, rows) | {"hybrid": len({a.layer for a in subject.level.attentions}) < layers and _has_recurrence(subject)}
+    return _with_other_layers(subject, [row | shared for row in rows], heat)
+
+
+def _has_recurrence(subject: Subject) -> bool:
+    return any(isinstance(module, torch.nn.Conv1d) for module in subject.model.modules())
+
+
+def _heated(subject: Subject) -> tuple[Subject, Row | None]:
+    """The row of its temperature on queries, and a model in which that starts within a few tokens."""
+    if getattr(subject.defaults, "attn_temperature_tuning", False):
+        row = {"kind": "unrotated", "strength": subject.key("attn_scale"), "period": subject.key("floor_scale")}
+        return subject.changed(floor_scale=4), row
+    entry = getattr(subject.defaults, "rope_parameters", None) or {}
+    if STRENGTH not in entry:
+        return subject, None
+    row = {"kind": "temperature", "name": "temperature", "default": {key: entry[key] for key in (STRENGTH, ORIGINAL)}}
+    return subject.changed(rope_parameters=entry | {ORIGINAL: 4}), row
+
+
+def _scattered(positions: Tensor, axes: int) -> Tensor:
+    """Far apart, and different on each axis."""
+    if not axes:
+        return positions * 37 % 1021
+    positions = positions[0] if positions.ndim == 3 else positions
+    return torch.stack([positions * step % 1021 for step in (37, 101, 59)])
+
+
+def _moved(subject: Subject, rows: list[Row]) -> Trace:
+    move = partial(_scattered, axes=len(rows[0].get("sections", ())))
+    return tracing.trace(subject.model, subject.inputs, move, level=True)
+
+
+def _turns_like(rotary: Any, x: Tensor, positions: Tensor) -> bool:
+    if x.shape[-1] != rotary.head_dim or x.shape[-2] != len(positions):
+        return False
+    x = x.reshape(1, -1, *x.shape[-2:])
+    first = x[..., :1, :].expand_as(x).contiguous()
+    return close(rotary.shift(first, (positions - positions[0])[None], length=int(positions.max()) + 1), x)
+
+
+def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = None) -> bool:
+    count = attention.q.shape[-2]
+    given = [call.arguments["position_ids"] for call in trace.angles]
+    positions = next((each for each in given if each.shape[-1] == count), None)
+    if positions is None:
+        return False
+    positions = positions[:, 0].T if rotary.axes else positions.reshape(-1, count)[0]
+    q = attention.q if factors is None else attention.q / factors(torch.arange(count))[:, None]
+    return _turns_like(rotary, q, positions) and _turns_like(rotary, attention.k[..., :count, :], positions)
+
+
+def _attentions(subject: Subject, trace: Trace) -> list[Attention]:
+    """Without those from a decoder to its encoder."""
+    return [a for a in trace.attentions if not (a.is_level and a.q.shape[-2] != a.k.shape[-2])]
+
+
+def _placed(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
+    """The rows with the channels and direction that give every layer's queries and keys."""
+    trace = _moved(subject, rows)
+    factors = subject.parts(heat)[0].encoding.factors if heat else None
+    turning = [a for a in _attentions(subject, trace) if not a.is_level and not (heat and _is_only_heated(a, factors))]
+    is_reordered = _reorders(trace)
+    types = getattr(subject.model.config, "layer_types", None) or ()
+    for layout, channels, direction in itertools.product(("half", "interleaved"), ("first", "last"), (1, -1)):
+        placed = [row | {"layout": layout, "channels": row.get("channels") if row.get("unrotated") else channels, "direction": direction} for row in rows]
+        rotaries = {row.get("layer_type"): part.encoding for row in placed for part in subject.parts(row) if part.length}
+        own = factors if heat and heat["kind"] == "temperature" else None
+        found = [{label for label, rotary in rotaries.items() if _matches(rotary, a, trace, own)} for a in turning]
+        is_typed = all(types[a.layer] in labels for a, labels in zip(turning, found, strict=True) if types and types[a.layer % len(types)] in rotaries)
+        if found and all(found) and is_typed and _all_seen(set().union(*found), rotaries, trace):
+            if is_reordered and layout != "half":
+                break
+            return [row | {"layout": "interleaved"} for row in placed] if is_reordered else placed
+    raise Refusal(_UNKNOWN)
+
+
+def _all_seen(seen: set[Any], rotaries: dict[Any, Any], trace: Trace) -> bool:
+    return seen == set(rotaries)
+
+
+def _is_only_heated(attention: Attention, factors: Any) -> bool:
+    return replace(attention, q=attention.q / factors(torch.arange(attention.q.shape[-2]))[:, None]).is_level
+
+
+def _reorders(trace: Trace) -> bool:
+    """Whether attention's function gathers adjacent pairs into halves, so that the weights have the other layout."""
+    for _, arguments, result in trace.turnings:
+        x, y = arguments[0], result if isinstance(result, Tensor) else result[0]
+        if x.ndim == 4 and x.shape == y.shape and x.shape[-2] == tiny.TOKENS:
+            before, after = (torch.nn.functional.normalize(each[..., 0, :], dim=-1) for each in (x, y))
+            reaches = any(torch.equal(a.q[..., -y.shape[-1] :], y) for a in trace.attentions if a.q.shape[:-1] == y.shape[:-1])
+            if close(torch.cat((before[..., 0::2], before[..., 1::2]), -1), after) and (reaches or len({name for name, _, _ in trace.turnings}) == 1):
+                return True
+    return False
+
+
+def _check_far(subject: Subject) -> None:
+    far = {"position_ids": 20_000 * torch.arange(tiny.TOKENS)[None]}
+    attentions = []
+    with suppress(Exception):  # it may take no positions, or none so far
+        attentions = tracing.trace(subject.model, subject.inputs | far, level=True).attentions
+    for attention in attentions:
+        norms = attention.q.norm(dim=-1)
+        if not close(norms, norms[..., :1].expand_as(norms)):
+            raise Refusal("it scales its queries by their position in a way of its own")
+
+
+def _with_other_layers(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
+    """Add a row for the layers that do not rotate, and one for a temperature."""
+    config = subject.model.config
+    attentions = _attentions(subject, _moved(subject, rows))
+    factors = subject.parts(heat)[0].encoding.factors if heat else None
+    still = {a.layer for a in attentions if a.is_level or (heat and _is_only_heated(a, factors))}
+    types = getattr(config, "layer_types", None) or ()
+    if heat and heat["kind"] == "temperature" and not still:
+        return [rows[0] | {"name": "rope"}, heat]
+    if not still:
+        return rows
+    if subject.key("no_rope_layer_interval") and still == {i for i, flag in enumerate(config.no_rope_layers) if not flag}:
+        layers = {"layers": subject.key("num_hidden_layers"), "interval": subject.key("no_rope_layer_interval")}
+        return [rows[0] | {"name": "rope"}, {"kind": "unrotated", "name": "nope"} | (heat or {}) | layers]
+    names = [{types[a.layer] for a in attentions if (a.layer in still) == is_still} for is_still in (False, True)] if types else [set(), set()]
+    if names[1] and names[1] <= {row.get("layer_type") for row in rows if row.get("default_rule", {}) is None}:
+        return rows
+    if len(rows) > 1 or [len(each) for each in names] != [1, 1] or names[0] == names[1]:
+        raise Refusal("some of its layers do not rotate, by a rule that posenc does not know")
+    other = {"kind": "unrotated", "name": names[1].pop()}
+    with suppress(Exception):
+        unwindowed = subject.changed(sliding_window=None, layer_types=[other["name"]] * len(types))
+        if not any(attention.is_level for attention in unwindowed.level.attentions):
+            other["window"] = subject.key("sliding_window")
+    return [rows[0] | {"name": names[0].pop()}, other]
+
+
+def _patching(subject: Subject, rows: list[Row]) -> Row:
+    """The most that `patch` can replace and leave every query and key as it was."""
+    before = subject.traces[0].attentions
+    only_one = {name for name, _, _ in subject.level.turnings} == {"apply_rotary_pos_emb"}
+    for operands in (2, 1, 0) if only_one else (0,):
+        parts = [part for row in rows for part in subject.parts(row | {"operands": operands})]
+        kind = type(parts[0].row)
+        try:
+            kind.patch(parts, subject.model, None, None)()
+            after = tracing.trace(subject.model, subject.inputs).attentions
+            if all(close(a.q, b.q, 1e-4) and close(a.k, b.k, 1e-4) for a, b in zip(after, before, strict=True)):
+                return {"operands": operands}
+        except Exception:
+            continue
+        finally:
+            kind.unpatch(subject.model)
+    return {"patchable": False}
+
+
+def _axial(subject: Subject, module: Any) -> Row:
+    for row in _axial_candidates(subject):
+        with suppress(ValueError, TypeError):
+            if _axial_matches(subject, row):
+                break
+    else:
+        raise Refusal(_UNKNOWN)
+    # Its own module must be seen to follow each key that we read.
+    row["base_keys"] = [
+        key
+        for key, value in {"rope_parameters": {"rope_theta": 777.0}, "rope_theta": 777.0}.items()
+        if _axial_follows(subject, row, {key: value})
+    ]
+    with suppress(Exception):
+        row["base"] = float(tiny.config_of(subject.start | {"rope_parameters": {}}).rope_parameters["rope_theta"])
+    return row | {"default_base": row["default_base"] if row["default_base"] != row["base"] else None}
+
+
+def _axial_follows(subject: Subject, row: Row, changes: dict[str, Any]) -> bool:
+    with suppress(Exception):
+        return _axial_matches(subject.changed(**changes), row | {"base_keys": list(changes)})
+    return False
+
+
+def _axial_candidates(subject: Subject) -> Iterator[Row]:
+    defaults = subject.defaults
+    base = (getattr(defaults, "rope_parameters", None) or {}).get("rope_theta") or getattr(defaults, "rope_theta", 1e4)
+    row = {"kind": "axial", "base": float(base), "default_base": float(base), "heads": subject.key("num_attention_heads", "num_heads")}
+    row["width"] = subject.key("embed_dim", "hidden_size")
+    if head := subject.key("head_dim"):
+        row["head_dim"] = [head[0], getattr(type(defaults), head[0], None)]
+        row["head_dim"] = None if isinstance(row["head_dim"][1], property) else row["head_dim"]
+    choices = ("half", "interleaved"), ("axial", "alternating"), (None, [1, 0]), ("grid", "dinov3", "llama4_vision")
+    for values in itertools.product(*choices):
+        yield row | dict(zip(("layout", "assignment", "order", "coordinates"), values, strict=True))
+
+
+def _axial_matches(subject: Subject, row: Row) -> bool:
+    (part,) = subject.parts(row)
+    given = subject.level.angles[0].arguments.get("position_ids")
+    if (row["coordinates"] == "grid") != isinstance(given, Tensor):
+        return False
+    if row["coordinates"] == "grid":
+        cells = given.reshape(-1, given.shape[-1])
+        if cells.shape[1] != 2 or not cells[1, 1] > cells[1, 0]:  # row and then column
+            return False
+    else:
+        config = subject.model.config
+        side = config.image_size // config.patch_size
+        prefix = {"prefix_tokens": 1 + config.num_register_tokens} if hasattr(config, "num_register_tokens") else {}
+        cells = getattr(posenc.positions, row["coordinates"])(side, side, **prefix)
+    seen = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] == len(cells)]
+    others = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] > len(cells)]
+    return bool(seen) and not others and all(_turns_like(part.encoding, x, cells) for a in seen for x in (a.q, a.k))
