@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -19,7 +20,7 @@ from tools.families import derive
 from tools.families.tiny import Refusal
 
 TABLE = Path(families.__file__).with_name("table.json")
-_SECONDS = 90
+_SECONDS, _BYTES = 90, 8 * 2**30
 
 
 class _Timeout(BaseException):
@@ -33,6 +34,7 @@ def _give_up(*_: Any) -> None:
 def _attempt(model_type: str) -> tuple[str, dict[str, Any] | str, str]:
     """Its entry or the reason for refusing it, and a line for the log."""
     torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_SECONDS)
     began, detail = time.monotonic(), ""

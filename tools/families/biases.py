@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from posenc import GridBias, positions
+from posenc import GridBias
 from tools.families import tiny, tracing
 from tools.families.subject import Row, Subject
 from tools.families.tiny import Refusal
@@ -41,10 +41,7 @@ def derive(subject: Subject) -> list[Row]:
 def _gives(encoding: Any, attention: Attention) -> bool:
     queries, keys = attention.bias.shape[-2:]
     theirs = attention.bias.reshape(-1, queries, keys)[: encoding.num_heads]  # the first window has no mask
-    if isinstance(encoding, GridBias):
-        if queries != encoding.prefix_tokens + len(positions.grid(*encoding.shape)):
-            return False
-    ours = encoding.bias(queries, keys).detach().reshape(-1, queries, keys)
+    ours = (encoding.bias() if isinstance(encoding, GridBias) else encoding.bias(queries, keys)).detach()
     if ours.shape != theirs.shape:
         return False
     ours = ours.masked_fill(theirs < MASKED, -torch.inf)

@@ -177,7 +177,7 @@ class Spellings:
         width = {"head_dim": row_from(row).head_width(self.start)}
         cases = [self.subject.start | self.nested(rules["yarn"]) | given for given in ({}, width)]
         found["needs_head_dim"] = [self._builds(raw) for raw in cases] == [False, True]
-        found["scales_scores"] = "mscale_all_dim" in code and self._scales_scores(row | {"scales_scores": True})
+        found["scales_scores"] = "mscale" in code and not found["mscales"] and self._scales_scores(row | {"scales_scores": True})
         return found
 
     def _builds(self, raw: Raw) -> bool:
@@ -188,7 +188,7 @@ class Spellings:
     def _scales_scores(self, row: Row) -> bool:
         raws = [self.subject.raw | self.nested(_YARN | extra) for extra in ({}, {"mscale": 2.0, "mscale_all_dim": 2.0})]
         path = self.subject.level.attentions[0].path
-        before, after = (tiny.build(raw, "meta").get_submodule(path).scaling for raw in raws)
+        before, after = (getattr(tiny.build(raw, "meta").get_submodule(path), "scaling", None) for raw in raws)
         if before != after and abs(settings.read(raws[1], row_from(row)).score_factor - after / before) > 1e-6:
             raise Refusal("it scales its scores in a way of its own")
         return before != after

@@ -140,7 +140,7 @@ def _checked(model: Any, key: str, paths: list[str]) -> dict[str, Any]:
     saved = tiny.saved_names(model)
     own = {name for tensor, name in saved.items() if tensor.startswith(tuple(f"{path}." for path in paths))}
     for word in (*min(names_ending(own, endings[0]), default="").split(".")[:-1], None):
-        found = [names_ending(saved.values(), ending, filter(None, [word])) for ending in endings]
+        found = [names_ending(saved.values(), ending, [word] if word else []) for ending in endings]
         is_own = word is None or all(name in own for name in saved.values() if word in name.split("."))
         if is_own and word != "model" and all(len(names) == 1 and names[0] in own for names in found):
             is_needed = any(len(names_ending(saved.values(), ending)) > 1 for ending in endings)

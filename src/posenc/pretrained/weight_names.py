@@ -1,7 +1,7 @@
 """Recognising weights that were saved from inside a wrapper, under names that transformers passes over."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 #: What a wrapper puts into the names of the weights that it holds, and how to get at the model inside.
 _WRAPPERS = {
@@ -25,6 +25,6 @@ def refuse_wrapped(names: Iterable[str], owner: str) -> None:
             )
 
 
-def names_ending(names: Iterable[str], ending: str, within: Iterable[str] = ()) -> list[str]:
+def names_ending(names: Iterable[str], ending: str, within: Collection[str] = ()) -> list[str]:
     """Those that end with these whole words, and have each word of `within`."""
     return [name for name in names if f".{name}".endswith(f".{ending}") and set(within) <= set(name.split("."))]

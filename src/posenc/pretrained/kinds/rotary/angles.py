@@ -92,8 +92,8 @@ def difference(module: nn.Module, rotary: RotaryBase, layer_type: str | None, fo
 
 
 def _turns(output: Any, form: AngleFormat) -> Tensor:
-    if isinstance(output, Tensor):
-        return output.to(torch.complex128)
+    if form == "complex":
+        return output.to(torch.complex128)  # type: ignore[no-any-return]
     cos, sin = output[::-1] if form == "sines first" else output
     return torch.complex(cos.double(), sin.double())
 
