@@ -38,6 +38,13 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def as_longrope(rule):
+    """The frequencies of `rule` on the tiny Phi-3, with the attention factor of LongRoPE."""
+    plain, scaled = posenc.Rotary(8).frequencies(), posenc.Rotary(8, scaling=rule)
+    short, long = ((plain / scaled.frequencies(length)).tolist() for length in (tiny.LENGTH, LONGER))
+    return scaling.LongRoPE(short, long, tiny.LENGTH, factor=LONGER / tiny.LENGTH)
+
+
 def weights(folder):
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
@@ -74,11 +81,12 @@ def test_plain_transformers_runs_the_rule_on_the_old_base_and_width(model_type, 
         (source / "config.json").write_text(json.dumps(tiny.raw(model_type)))
     extend(source, out, length=LONGER, method=method, check=False)
     unscaled = model(ids)[0]
-    expected = patch(model, scaling=RULES[method])(ids)[0]
+    rule = as_longrope(RULES[method]) if model_type == "phi3" and method != "ntk" else RULES[method]
+    expected = patch(model, scaling=rule)(ids)[0]
     assert (expected - unscaled).abs().max() > 1e-3
     assert_close(tiny.reload(out)(ids)[0], expected, atol=1e-4, rtol=0)
     assert not [warning for warning in inspect(out).warnings if "ignores" in warning]
-    assert ("rope_parameters" in tiny.read(out)) == (spelling == "new" or model_type == "modernbert")
+    assert ("rope_parameters" in tiny.read(out)) == (spelling == "new" or (model_type, method) == ("modernbert", "yarn"))
 
 
 def test_an_existing_rule_is_replaced_only_on_request(source, out, tmp_path):

@@ -15,6 +15,8 @@ from posenc.pretrained.parts import Model, Part, describe, pair, text_config
 SCALINGS = ("yarn", "linear", "ntk", "dynamic", "llama3")
 #: Only the limits move, and each position means what it did.
 EXTRAPOLATE = "extrapolate"
+#: The options of a model's own YaRN that do not depend on its factor, and so hold for a new one.
+_YARN_SHAPE = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def lengthen(model: Model, config: Config, method: str, length: int, trained_len
             f"this model's {existing_rule(model)} rule depends on max_position_embeddings, so raising that alone would "
             "change it; choose another method, with replace_scaling=True"
         )
+    elif rows := [row for row in model.family.parts.values() if isinstance(row, Rope) and row.rotary_dim is None]:
+        rope.write(text, rows, [rope.read(model.config, row).settings for row in rows])  # the same, in every spelling
     return change
 
 
@@ -126,8 +130,9 @@ def _scale(model: Model, text: dict[str, Any], method: str, length: int, trained
     trained = trained or first.trained_length
     factor, width = length / trained, first.rotary.rotary_dim
     plain = {key: first.settings[key] for key in ("rope_theta", rope.FRACTION) if key in first.settings}
+    shape = {key: first.settings[key] for key in _YARN_SHAPE if key in first.settings}
     rules: dict[str, dict[str, Any]] = {
-        "yarn": {"factor": factor, rope.ORIGINAL: trained},
+        "yarn": {"factor": factor, rope.ORIGINAL: trained} | shape,
         "linear": {"factor": factor},
         "ntk": {"rope_type": "default", "rope_theta": first.rotary.base * factor ** (width / max(width - 2, 2))},
         "dynamic": {"factor": factor},
@@ -136,7 +141,10 @@ def _scale(model: Model, text: dict[str, Any], method: str, length: int, trained
     entry = {"rope_type": method} | plain | rules[method]
     if rows[0].longrope_only and method != "ntk":
         entry = plain | _as_longrope(first.rotary, entry, trained, length)
-        notes.append(f"{model.model_type} takes no rule but longrope, so {method} is written as its factors")
+        notes.append(
+            f"{model.model_type} takes no rule but longrope, so {method} is written as its factors, "
+            "with longrope's own attention factor"
+        )
     elif method == "dynamic":
         text[rows[0].length.name] = trained  # transformers starts to scale at this length
     rope.write(text, rows, [entry, *(other.settings for other in others)])
@@ -145,14 +153,15 @@ def _scale(model: Model, text: dict[str, Any], method: str, length: int, trained
 
 
 def _as_longrope(old: Rotary, entry: Config, trained: int, length: int) -> dict[str, Any]:
-    """A rule as one divisor for each pair. Dynamic scaling becomes a single step, at the trained length."""
+    """A rule as one divisor for each pair. Dynamic scaling becomes a single step, at the trained length.
+
+    The rule's attention factor is not kept: transformers 4 refuses that key here, and other engines pass over it.
+    """
     rule = rope.rule_of(entry, trained, 1.0)
     plain, scaled = (Rotary(old.rotary_dim, base=old.base, scaling=scaling) for scaling in (None, rule))
     return {
         "rope_type": "longrope",
         "short_factor": (plain.frequencies() / scaled.frequencies(trained)).tolist(),
         "long_factor": (plain.frequencies() / scaled.frequencies(length)).tolist(),
-        "factor": length / trained,
-        "attention_factor": scaled.attention_factor,
         rope.ORIGINAL: trained,
     }

@@ -23,6 +23,10 @@ _RULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "proportional": ((), ("factor",)),
 }
 _KNOWN = _COMMON.union(*(needed + optional for needed, optional in _RULES.values()))
+#: In transformers 4, yarn and dynamic fail for these unless the config spells out head_dim.
+_NEED_HEAD_DIM = ("mistral", "ministral", "minimax", "hunyuan_v1_dense", "hunyuan_v1_moe")
+#: In transformers 4 these, like Phi-3, count the keys of rope_scaling and want `type` in place of `rope_type`.
+_COUNT_KEYS = ("olmo", "olmo2")
 
 
 @dataclass(frozen=True)
@@ -77,24 +81,40 @@ def read(config: Config, row: Rope) -> Reading:
 
 
 def write(config: dict[str, Any], rows: list[Rope], entries: list[dict[str, Any]]) -> None:
-    """Store a complete entry for each row. An old spelling stays old where it can, for tools that read only that."""
-    old = not config.get("rope_parameters") and not any(row.takes_rope_scaling for row in rows[1:])
+    """Store a complete entry for each row.
+
+    transformers 4 and mlx-lm read only the top-level keys and `rope_scaling`, so those are always written.
+    `rope_parameters` says the same beside them, where the config had it or where they cannot say everything.
+    """
+    first, model_type = rows[0], config.get("model_type")
+    rules = [{key: v for key, v in entry.items() if key not in ("rope_theta", FRACTION)} for entry in entries]
+    # There is one rope_scaling, and every row that takes it gets it.
+    shared = all(rule == rules[0] for row, rule in zip(rows, rules, strict=True) if row.takes_rope_scaling)
+    keeps_parameters = config.get("rope_parameters") or not shared
     for key in ("rope_parameters", "rope_scaling", FRACTION):
         config.pop(key, None)
-    if rows[0].needs_head_dim:
-        config["head_dim"] = _head_dim(config, rows[0])
-    if ORIGINAL in entries[0] and (ORIGINAL in config or rows[0].original_length):
+    if first.needs_head_dim or model_type in _NEED_HEAD_DIM:
+        config["head_dim"] = _head_dim(config, first)
+    if ORIGINAL in entries[0] and (ORIGINAL in config or first.original_length):
         config[ORIGINAL] = entries[0][ORIGINAL]  # it would overrule the entry
     for row, entry in zip(rows, entries, strict=True):
-        if old or row.base_key in config:
-            config[row.base_key] = entry["rope_theta"]
-        if FRACTION in entry and (old or row.fraction_key in config):
+        config[row.base_key] = entry["rope_theta"]
+        if FRACTION in entry:
             config[row.fraction_key] = entry[FRACTION]
-    if not old:
+    if keeps_parameters:
         by_layer = {row.layer_type: entry for row, entry in zip(rows, entries, strict=True)}
         config["rope_parameters"] = by_layer.get(None, by_layer)
-    elif entries[0]["rope_type"] != "default" or rows[0].default_rule:
-        config["rope_scaling"] = {key: v for key, v in entries[0].items() if key not in ("rope_theta", FRACTION)}
+    if shared and (rules[0]["rope_type"] != "default" or first.default_rule):
+        config["rope_scaling"] = _as_rope_scaling(rules[0], first, model_type)
+
+
+def _as_rope_scaling(rule: dict[str, Any], row: Rope, model_type: str | None) -> dict[str, Any]:
+    if row.default_rule and rule["rope_type"] == "yarn":
+        return {"beta_fast": 32.0, "beta_slow": 1.0} | rule  # vLLM's gpt-oss has no defaults for these
+    if row.longrope_only or model_type in _COUNT_KEYS:
+        rest = {key: v for key, v in rule.items() if key != "rope_type" and not (key == ORIGINAL and row.longrope_only)}
+        return {"type": rule["rope_type"]} | rest
+    return rule
 
 
 def _head_dim(config: Config, row: Rope) -> int:
@@ -113,7 +133,9 @@ def _given(config: Config, row: Rope, warnings: list[str]) -> dict[str, Any]:
     """What `rope_parameters` and `rope_scaling` together say for this row."""
     new, old = (_mapping(key, config.get(key)) for key in ("rope_parameters", "rope_scaling"))
     if row.layer_type is None:
-        if old and any(old.get(key) != value for key, value in new.items()):
+        outer = {"rope_theta": row.base_key, FRACTION: row.fraction_key, ORIGINAL: ORIGINAL}
+        used = {inner: config.get(key) for inner, key in outer.items()} | {"rope_type": old.get("type")} | old
+        if old and any(used.get(key) != value for key, value in new.items()):
             warnings.append("transformers ignores all of rope_parameters, base included, since rope_scaling is set")
         return old or (dict(row.default_rule) if config.get("rope_parameters") is None else new)
     if unknown := sorted(new.keys() - LAYER_TYPES):
