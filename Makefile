@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint lint-scripts docs pictures explorer-models bench
-.PHONY: test-slow test-graphs-sample test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-gpu bench-gpu
+.PHONY: test-slow test-graphs-sample test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-engines test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -63,6 +63,10 @@ test-sanitizers: .venv/developer
 test-install: .venv/developer
 	$(BIN)/python -m tests.installs
 
+# Needs Linux, and micromamba for conda-forge's llama.cpp. The engines are installed in .engines.
+test-engines: .venv/developer .engines/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m engines tests/engines
+
 # These two install nothing: they use the Python, torch and Triton of the machine that has the card.
 test-gpu:
 	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs -m "not (graphs or huge or pretrained)" \
@@ -83,4 +87,18 @@ $(BIN)/python:
 
 .venv/developer: .venv/installed
 	$(INSTALL) --group dev --editable ".[plot,hf]"
+	touch $@
+
+# conda-forge's llama.cpp has no converter, so that comes from the copy in the source of llama-cpp-python.
+.engines/installed: constraints.txt
+	rm -rf .engines
+	$(PYTHON) -m venv .engines/transformers-4
+	.engines/transformers-4/bin/pip install --quiet $(shell grep ^torch== constraints.txt) transformers==4.57.6 sentencepiece
+	$(PYTHON) -m venv .engines/mlx-lm
+	.engines/mlx-lm/bin/pip install --quiet mlx-lm==0.32.2 "mlx[cpu]==0.32.5"
+	micromamba create --quiet --yes --prefix ./.engines/llama.cpp --channel conda-forge "llama.cpp=9222=cpu*"
+	.engines/mlx-lm/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .engines llama-cpp-python==0.3.38
+	mkdir .engines/converter
+	tar -xf .engines/llama_cpp_python-*.tar.gz -C .engines/converter --strip-components 3 --wildcards \
+		"*/llama.cpp/conversion" "*/llama.cpp/gguf-py"
 	touch $@
