@@ -21,15 +21,31 @@ _OPTIONAL |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate
 _OPTIONAL |= {"query_pre_attn_scalar": 32, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 _OPTIONAL |= {"num_nextn_predict_layers": 0, "original_max_position_embeddings": TRAINED}
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
-_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": TRAINED // 2, "truncate": False}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": TRAINED // 2}
 _SPECIAL = {
     "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 32},
-    "gpt_oss": {"rope_parameters": _YARN | {"beta_fast": 32.0, "beta_slow": 1.0}},
+    "gpt_oss": {"rope_parameters": _YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}},
     "gpt2": {"n_ctx": TRAINED},
     "gptj": {"rotary_dim": 16},
+    "mpt": {"max_seq_len": TRAINED},
     "bloom": {"seq_length": TRAINED},
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _LATENT),
-    **dict.fromkeys(("gemma", "gemma2", "cohere", "cohere2"), {"tie_word_embeddings": True}),
+    "apertus": {"rope_parameters": {"rope_type": "default"}},
+    "dots1": {"n_shared_experts": 1},
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+    "qwen3_next": {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads")},
+    "deepseek_v2": _LATENT | {"rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    **{name: {"logit_scale": 1.0} for name in ("cohere", "cohere2")},
+}
+#: Keys of published configs that transformers 5 leaves out or renames, and that other engines need.
+_PUBLISHED = {
+    "qwen3_moe": {"num_experts": 2, "head_dim": 32},
+    "exaone4": {"head_dim": 32, "rope_scaling": None},
+    "glm4_moe": {"head_dim": 32, "rope_scaling": None},
+    "cohere2": {"rotary_pct": 1.0},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+    "minimax_m2": {"rotary_dim": 32, "shared_intermediate_size": 0, "scoring_func": "sigmoid"},
+    "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
 }
 
 
@@ -45,6 +61,9 @@ def save(folder, model_type):
     if rope := getattr(config, "rope_parameters", None):
         rope.get("full_attention", rope)["rope_theta"] = 500.0
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.edit(folder, **_PUBLISHED.get(model_type, {}))
+    words = {str(token): token for token in range(VOCABULARY)}
+    tiny.edit(folder, "tokenizer.json", model={"vocab": words}, added_tokens=[])  # llama.cpp counts Gemma 3's tokens here
 
 
 def inputs(folder):

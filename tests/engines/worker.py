@@ -28,7 +28,7 @@ def run_transformers(folder, inputs):
     import transformers
 
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
-    model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).eval()
+    model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     tensors = {key: torch.from_numpy(value) for key, value in inputs.items()}
     with torch.inference_mode():
         if name.endswith(("ForCausalLM", "LMHeadModel")):
@@ -71,7 +71,7 @@ def run_llama_cpp(folder, inputs, *flags):
             raise RuntimeError(done.stderr[-600:])
         tokens, logits = (tensor.data for tensor in gguf.GGUFReader(results).tensors)
         assert tokens.tolist() == ids.tolist()
-        return losses(logits, ids)
+        return losses(logits.reshape(len(ids), -1), ids)
 
 
 def serve(run):

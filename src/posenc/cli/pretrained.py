@@ -14,6 +14,8 @@ TrainedLength = Annotated[
     int | None, typer.Option(help="The length that the model was trained at, where its config does not tell.")
 ]
 _METHODS = "yarn, linear, ntk, dynamic or llama3 for a rotary model; interpolate or append for a table; or extrapolate."
+_ENGINES = "transformers, transformers-4, vllm, sglang, llama.cpp or mlx-lm."
+_HONOURED = {True: "yes", False: "no", None: "not known"}
 
 
 def inspect(model: Model, plot: Plot = None, overwrite: Overwrite = False, as_json: Json = False) -> None:
@@ -117,6 +119,9 @@ def extend(
     trained_length: TrainedLength = None,
     check: Annotated[bool, typer.Option(help="Reload the result and run it at the new size.")] = True,
     device: Device = "cpu",
+    engine: Annotated[
+        str | None, typer.Option("--for", metavar="ENGINE", help=f"Write what this needs, or refuse: {_ENGINES}")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a copy of a pretrained model that takes longer text or larger images, and run it to prove that."""
@@ -124,7 +129,7 @@ def extend(
         done = posenc.pretrained.extend(
             model, output, length=length, image_size=image_size, method=method and method.lower(),
             replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device.lower(),
-            report=report,
+            engine=engine and engine.lower(), report=report,
         )  # fmt: skip
     if as_json:
         return print_json(done)
@@ -137,6 +142,11 @@ def extend(
         more = f" and {len(done.left_out) - 8} more" if len(done.left_out) > 8 else ""
         say(f"left out  {', '.join(done.left_out[:8])}{more}")
     say(f"checked   {done.proof or 'no: the result has not been run'}")
+    say()
+    print_table(
+        ("engine", "version", "honours it", ""),
+        [(verdict.engine, verdict.version, _HONOURED[verdict.honoured], verdict.reason) for verdict in done.engines],
+    )
     _remarks("note", done.notes)
 
 

@@ -3,6 +3,7 @@
 A `model` is a name on the Hugging Face hub, or a folder. Only safetensors are read, and no code of a model's is run.
 """
 
+from posenc.pretrained.engines import Verdict
 from posenc.pretrained.evaluation import Evaluation, Score, evaluate
 from posenc.pretrained.extension import Extension, extend
 from posenc.pretrained.inspection import Finding, Inspection, inspect
@@ -17,6 +18,7 @@ __all__ = [
     "Identity",
     "Inspection",
     "Score",
+    "Verdict",
     "evaluate",
     "extend",
     "from_config",

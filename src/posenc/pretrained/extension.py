@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from torch import Tensor
 
 from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import limits, methods, verification
+from posenc.pretrained import engines, limits, methods, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
+from posenc.pretrained.engines import Verdict
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.methods import Change
-from posenc.pretrained.parts import Model, describe, describe_checkpoint, with_weights
+from posenc.pretrained.parts import Model, describe, describe_checkpoint, text_config, with_weights
 
 _CAUTIONS = {
     "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
@@ -39,6 +40,7 @@ class Extension:
         changed: the files that differ from the source's.
         left_out: the source's files that were not copied, such as weights in other formats.
         proof: how the result was run; None if `check` was off.
+        engines: whether each program that serves models will honour the result.
     """
 
     model: str
@@ -51,6 +53,7 @@ class Extension:
     left_out: list[str]
     proof: str | None
     notes: list[str]
+    engines: list[Verdict] = field(default_factory=list)
 
 
 def extend(
@@ -65,6 +68,7 @@ def extend(
     check: bool = True,
     device: str | torch.device = "cpu",
     report: ProgressCallback = silent,
+    engine: str | None = None,
 ) -> Extension:
     """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
 
@@ -77,6 +81,8 @@ def extend(
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
         device: where to run it.
+        engine: write what `"vllm"`, `"sglang"`, `"llama.cpp"`, `"mlx-lm"`, `"transformers"` or `"transformers-4"`
+            needs, and refuse unless it is known to honour the result.
 
     Examples:
         >>> extend("distilbert/distilgpt2", "distilgpt2-2k", length=2048).proof  # doctest: +SKIP
@@ -112,6 +118,10 @@ def extend(
         change = methods.enlarge(found, source.config, size)
         documents = limits.with_image_size(source, size)
     notes = [*found.warnings, *change.notes, *_notes(found, source, method)]
+    model_type, text = text_config(change.config)
+    if engine is not None:
+        notes += engines.prepare(engine, model_type, method, text, size)
+    verdicts = engines.verdicts(model_type, text, size)
     # The code that auto_map names is not copied.
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
@@ -123,7 +133,7 @@ def extend(
         name: python_for(p.encoding) for name, p in describe(change.config).parts.items() if name in found.parts
     }
     left_out = sorted(set(source.files) - set(source.standard_files()))
-    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes)
+    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes, verdicts)
 
 
 def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:

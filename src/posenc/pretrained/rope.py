@@ -91,8 +91,10 @@ def write(config: dict[str, Any], rows: list[Rope], entries: list[dict[str, Any]
     # There is one rope_scaling, and every row that takes it gets it.
     shared = all(rule == rules[0] for row, rule in zip(rows, rules, strict=True) if row.takes_rope_scaling)
     keeps_parameters = config.get("rope_parameters") or not shared
-    for key in ("rope_parameters", "rope_scaling", FRACTION):
+    for key in ("rope_parameters", FRACTION):
         config.pop(key, None)
+    if "rope_scaling" in config:
+        config["rope_scaling"] = None  # mlx-lm needs the key for some models, even without a rule
     if first.needs_head_dim or model_type in _NEED_HEAD_DIM:
         config["head_dim"] = _head_dim(config, first)
     if ORIGINAL in entries[0] and (ORIGINAL in config or first.original_length):
