@@ -63,7 +63,9 @@ def save(folder, model_type):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tiny.edit(folder, **_PUBLISHED.get(model_type, {}))
     words = {str(token): token for token in range(VOCABULARY)}
-    tiny.edit(folder, "tokenizer.json", model={"vocab": words}, added_tokens=[])  # llama.cpp counts Gemma 3's tokens here
+    tiny.edit(
+        folder, "tokenizer.json", model={"vocab": words}, added_tokens=[]
+    )  # llama.cpp counts Gemma 3's tokens here
 
 
 def inputs(folder):

@@ -82,7 +82,7 @@ def extensions(source):
 
 
 @pytest.mark.parametrize(("engine", "model_type"), CASES)
-def test_small_model(engine, model_type, run, tmp_path, record_property):
+def test_small_model(engine, model_type, run, tmp_path):
     try:
         from_config({"model_type": model_type})
     except ValueError as error:
@@ -95,7 +95,7 @@ def test_small_model(engine, model_type, run, tmp_path, record_property):
         verdict, inputs = verdict_of(done, engine), small.inputs(done.output)
         ours, theirs = worker.run_transformers(done.output, inputs), run(engine, done.output, inputs)
         apart = np.inf if isinstance(theirs, str) else distance(theirs, ours)
-        record_property(f"{engine} {verdict.honoured} {done.method}", apart)
+        print(engine, model_type, done.method, verdict.honoured, apart)
         assert verdict.honoured is not None
         if verdict.honoured:
             assert distance(theirs, ours) < SAME, done.method

@@ -86,7 +86,9 @@ def test_plain_transformers_runs_the_rule_on_the_old_base_and_width(model_type, 
     assert (expected - unscaled).abs().max() > 1e-3
     assert_close(tiny.reload(out)(ids)[0], expected, atol=1e-4, rtol=0)
     assert not [warning for warning in inspect(out).warnings if "ignores" in warning]
-    assert ("rope_parameters" in tiny.read(out)) == (spelling == "new" or (model_type, method) == ("modernbert", "yarn"))
+    assert ("rope_parameters" in tiny.read(out)) == (
+        spelling == "new" or (model_type, method) == ("modernbert", "yarn")
+    )
 
 
 def test_an_existing_rule_is_replaced_only_on_request(source, out, tmp_path):

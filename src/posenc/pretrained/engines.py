@@ -69,7 +69,7 @@ ENGINES = {
             "ntk linear dynamic": "olmo olmo2",
             "ntk longrope": "phi3",
             "ntk": "modernbert nemotron",
-            "plain": """bart bert bloom deit dinov2 dinov2_with_registers distilbert gpt2 gptj marian mpt mt5 opt roberta
+            "plain": """bart bert bloom deit dinov2 dinov2_with_registers distilbert gpt2 gptj marian mpt opt roberta
                 t5 vit whisper xlm-roberta""",
         },
     ),
@@ -127,10 +127,9 @@ ENGINES = {
                 olmoe qwen2 qwen3 qwen3_5_moe_text qwen3_5_text qwen3_next seed_oss smollm3""",
             "yarn ntk linear llama3": "gpt_oss",
             "yarn": "deepseek_v2",
-            "ntk linear": "nemotron",
             "ntk longrope": "phi3",
             "ntk": """cohere cohere2 ernie4_5 ernie4_5_moe gemma gemma2 glm4 glm4_moe gpt_neox helium lfm2 lfm2_moe
-                minimax_m2 mixtral phi qwen2_moe qwen3_moe stablelm starcoder2""",
+                minimax_m2 mixtral nemotron phi qwen2_moe qwen3_moe stablelm starcoder2""",
             "plain": "gpt2 gpt_bigcode gptj",
         },
         fixed_yarn={"truncate": True, "attention_factor": None},
@@ -209,8 +208,9 @@ def _rule(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _dropped(engine: str, model_type: str, rule: Mapping[str, Any]) -> str:
     kind, base = rule["rope_type"], rule["rope_theta"]
-    what = {"ntk": "a base alone", "plain": "a base alone"}.get(kind, kind)
-    reason = f"does not apply {what} to {model_type}"
+    if "plain" not in ENGINES[engine].rules(model_type):
+        return f"runs {model_type} only with yarn"
+    reason = f"ignores the base of {model_type}" if kind == "ntk" else f"does not apply {kind} to {model_type}"
     # Flags do not reach the sliding-window layers of Gemma 2.
     takes_flags = engine == "llama.cpp" and model_type in ("gemma", "gpt_neox", "phi", "stablelm")
     if not takes_flags or kind not in ("yarn", "linear", "ntk"):
