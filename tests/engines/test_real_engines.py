@@ -21,8 +21,8 @@ SAME, DIFFERENT = 0.005, 0.05
 #: Their rows were read from the source: the engine cannot load a small random model of the type, or give its losses.
 ONLY_READ = {
     "transformers-4": "",
-    "llama.cpp": """bert dots1 ernie4_5_moe gpt_bigcode lfm2 lfm2_moe llama4_text modernbert qwen3_5_moe_text qwen3_5_text
-        qwen3_next roberta xlm-roberta""",
+    "llama.cpp": """bert dots1 ernie4_5_moe gpt_bigcode lfm2 lfm2_moe llama4_text modernbert qwen3_5_moe_text
+        qwen3_5_text qwen3_next roberta xlm-roberta""",
     "mlx-lm": "gpt2 gpt_bigcode gpt_oss lfm2 lfm2_moe qwen3_5_moe_text qwen3_5_text",
 }
 CASES = [

@@ -147,7 +147,7 @@ def test_other_limits_that_vllm_reads_are_raised(model_type, before, after):
 
 
 def test_yarn_is_not_advised_where_its_options_are_the_fault():
-    with pytest.raises(ValueError, match="ignores YaRN's truncate=False; use method='ntk'"):
+    with pytest.raises(ValueError, match="ignores YaRN's truncate=False, as it does in the source; use method='ntk'"):
         engines.prepare("mlx-lm", "gpt_oss", "extrapolate", config("yarn", truncate=False), 8192)
 
 
@@ -206,8 +206,8 @@ def test_the_command_reports_each_engine(cli, source, out, tmp_path):
 @pytest.mark.parametrize("method", ["yarn", "ntk", "extrapolate"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "phi3", "gemma3_text"])
 def test_a_reader_that_lacks_rope_parameters_gets_the_same(model_type, method, source, out):
-    base = {"rope_local_base_freq": 70, "rope_theta": 300} if model_type == "gemma3_text" else {"rope_theta": 300}
-    tiny.save(source, model_type, **base)
+    bases = {"gpt_neox": {"rotary_emb_base": 300}, "gemma3_text": {"rope_theta": 300, "rope_local_base_freq": 70}}
+    tiny.save(source, model_type, **bases.get(model_type, {"rope_theta": 300}))
     extend(source, out, length=40, method=method, check=False)
     layers = ["full_attention", "sliding_attention"] if model_type == "gemma3_text" else [None]
     meant = [repr(load(out, layer_type=layer)) for layer in layers]

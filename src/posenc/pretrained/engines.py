@@ -39,7 +39,8 @@ class Engine:
     """`types` maps the rules that an engine applies to the model types for which it applies them.
 
     Beside the rope types, `ntk` is any base without a rule, `plain` is base 10000 or no rotation at all, and `?` says
-    that nothing is known of the other rules.
+    that nothing is known of the other rules. A refusal advises the first that is left, so `yarn` comes last for
+    gpt-oss where its `truncate` is ignored.
     """
 
     version: str
@@ -54,8 +55,8 @@ class Engine:
 
 
 #: vLLM runs these with transformers' own position code, and the rest from a table that it computes once.
-_VLLM_WITHOUT_TABLE = """arcee cwm ernie4_5 flex_olmo gemma glm gpt_neox hunyuan_v1_dense hunyuan_v1_moe jais2 llama olmo
-    olmo2 olmo3 olmoe phi qwen2 qwen2_moe seed_oss smollm3 stablelm starcoder2 vaultgemma youtu"""
+_VLLM_WITHOUT_TABLE = """arcee cwm ernie4_5 flex_olmo gemma glm gpt_neox hunyuan_v1_dense hunyuan_v1_moe jais2 llama
+    olmo olmo2 olmo3 olmoe phi qwen2 qwen2_moe seed_oss smollm3 stablelm starcoder2 vaultgemma youtu"""
 
 ENGINES = {
     "transformers": Engine("5.27.1", {}),  # `extend` writes for it, and checks the result in it
@@ -108,10 +109,11 @@ ENGINES = {
         "f5e6915c2",
         {
             "yarn ntk linear llama3": "apertus arcee exaone4 llama llama4_text mistral mixtral",
-            "yarn ntk linear": """dots1 ernie4_5 ernie4_5_moe gemma3_text glm4 glm4_moe gpt_oss granite granitemoe
+            "yarn ntk linear": """dots1 ernie4_5 ernie4_5_moe gemma3_text glm4 glm4_moe granite granitemoe
                 granitemoeshared lfm2 lfm2_moe minimax_m2 olmo olmo2 olmoe qwen2 qwen2_moe qwen3 qwen3_5_moe_text
                 qwen3_5_text qwen3_moe qwen3_next seed_oss smollm3 starcoder2""",
             "yarn ntk": "deepseek_v2 deepseek_v3",
+            "ntk linear yarn": "gpt_oss",
             "ntk linear": "nemotron",
             "ntk longrope": "phi3",
             "ntk": "cohere cohere2 modernbert",
@@ -125,7 +127,7 @@ ENGINES = {
         {
             _EVERY_RULE: """afmoe apertus deepseek_v3 dots1 exaone4 gemma3_text granite granitemoe llama mistral olmo2
                 olmoe qwen2 qwen3 qwen3_5_moe_text qwen3_5_text qwen3_next seed_oss smollm3""",
-            "yarn ntk linear llama3": "gpt_oss",
+            "ntk linear llama3 yarn": "gpt_oss",
             "yarn": "deepseek_v2",
             "ntk longrope": "phi3",
             "ntk": """cohere cohere2 ernie4_5 ernie4_5_moe gemma gemma2 glm4 glm4_moe gpt_neox helium lfm2 lfm2_moe
@@ -228,7 +230,7 @@ def _yarn_fault(engine: str, model_type: str, rule: Mapping[str, Any]) -> str | 
         return None
     for key, value in ENGINES[engine].fixed_yarn.items():
         if rule.get(key) not in (None, value):
-            return f"ignores YaRN's {key}={rule[key]!r}"
+            return f"ignores YaRN's {key}={rule[key]!r}, as it does in the source"
     if engine == "llama.cpp":  # it reads one of the two, and only for DeepSeek, where it needs it
         mscale, all_dim = rule.get("mscale"), rule.get("mscale_all_dim")
         if mscale != all_dim or bool(all_dim) != model_type.startswith("deepseek"):
