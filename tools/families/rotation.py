@@ -118,15 +118,11 @@ def _placed(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
         own = factors if heat and heat["kind"] == "temperature" else None
         found = [{label for label, rotary in rotaries.items() if _matches(rotary, a, trace, own)} for a in turning]
         is_typed = all(types[a.layer] in labels for a, labels in zip(turning, found, strict=True) if types and types[a.layer % len(types)] in rotaries)
-        if found and all(found) and is_typed and _all_seen(set().union(*found), rotaries, trace):
+        if found and all(found) and is_typed and set().union(*found) == set(rotaries):
             if is_reordered and layout != "half":
                 break
             return [row | {"layout": "interleaved"} for row in placed] if is_reordered else placed
     raise Refusal(_UNKNOWN)
-
-
-def _all_seen(seen: set[Any], rotaries: dict[Any, Any], trace: Trace) -> bool:
-    return seen == set(rotaries)
 
 
 def _is_only_heated(attention: Attention, factors: Any) -> bool:

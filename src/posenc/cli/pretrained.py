@@ -16,6 +16,8 @@ TrainedLength = Annotated[
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
 _METHODS = "yarn, linear, ntk, dynamic or llama3 for a rotary model; interpolate or append for a table; or extrapolate."
+_ENGINES = "transformers, transformers-4, vllm, sglang, llama.cpp or mlx-lm."
+_HONOURED = {True: "yes", False: "no", None: "not known"}
 
 
 def inspect(
@@ -130,6 +132,9 @@ def extend(
     trained_length: TrainedLength = None,
     check: Annotated[bool, typer.Option(help="Reload the result and run it at the new size.")] = True,
     device: Device = "cpu",
+    engine: Annotated[
+        str | None, typer.Option("--for", metavar="ENGINE", help=f"Write what this needs, or refuse: {_ENGINES}")
+    ] = None,
     as_json: Json = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -139,7 +144,7 @@ def extend(
         done = posenc.pretrained.extend(
             model, output, length=length, image_size=image_size, method=method and method.lower(),
             replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device.lower(),
-            revision=revision, subfolder=subfolder, report=report,
+            engine=engine and engine.lower(), revision=revision, subfolder=subfolder, report=report,
         )  # fmt: skip
     if as_json:
         return print_json(done)
@@ -152,6 +157,11 @@ def extend(
         more = f" and {len(done.left_out) - 8} more" if len(done.left_out) > 8 else ""
         say(f"left out  {', '.join(done.left_out[:8])}{more}")
     say(f"checked   {done.proof or 'no: the result has not been run'}")
+    say()
+    print_table(
+        ("engine", "version", "honours it", ""),
+        [(verdict.engine, verdict.version, _HONOURED[verdict.honoured], verdict.reason) for verdict in done.engines],
+    )
     _remarks("note", done.notes)
 
 

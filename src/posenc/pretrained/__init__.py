@@ -3,6 +3,7 @@
 A `model` is a name on the Hugging Face hub, or a folder. Only safetensors are read, and no code of a model's is run.
 """
 
+from posenc.pretrained.engines import Verdict
 from posenc.pretrained.evaluation import Evaluation, Score, evaluate
 from posenc.pretrained.extension import Extension, extend
 from posenc.pretrained.families import model_types, register_family
@@ -18,6 +19,7 @@ __all__ = [
     "Identity",
     "Inspection",
     "Score",
+    "Verdict",
     "evaluate",
     "extend",
     "from_config",

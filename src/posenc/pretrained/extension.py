@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import limits, methods, verification
+from posenc.pretrained import engines, limits, methods, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
-from posenc.pretrained.description import Model, describe, warnings_of
+from posenc.pretrained.description import Model, describe, settings_of, warnings_of
+from posenc.pretrained.engines import Verdict
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
 from posenc.pretrained.parts import describe_checkpoint, with_weights
@@ -41,6 +42,7 @@ class Extension:
         left_out: the source's files that were not copied, such as weights in other formats.
         proof: how the result was run; None if `check` was off.
         commit: that of a source on the hub.
+        engines: whether each program that serves models will honour the result.
     """
 
     model: str
@@ -54,6 +56,7 @@ class Extension:
     proof: str | None
     notes: list[str]
     commit: str | None = None
+    engines: list[Verdict] = field(default_factory=list)
 
 
 def extend(
@@ -67,6 +70,7 @@ def extend(
     trained_length: int | None = None,
     check: bool = True,
     device: str | torch.device = "cpu",
+    engine: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     report: ProgressCallback = silent,
@@ -82,6 +86,8 @@ def extend(
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
         device: where to run it.
+        engine: write what `"vllm"`, `"sglang"`, `"llama.cpp"`, `"mlx-lm"`, `"transformers"` or `"transformers-4"`
+            needs, and refuse unless it is known to honour the result.
         revision: as in `load`, and so is `subfolder`.
 
     Examples:
@@ -113,6 +119,10 @@ def extend(
         documents = limits.with_image_size(source, size)
     change = methods.lengthen(found, source.config, Request(method, size, trained_length))
     notes = [*warnings_of(found.main), *change.notes, *_notes(found, source, method)]
+    settings = settings_of(found.main, change.config)
+    if engine is not None:
+        notes += engines.prepare(engine, found.main.model_type, method, settings, size)
+    verdicts = engines.verdicts(found.main.model_type, settings, size)
     # The code that auto_map names is not copied.
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
@@ -123,7 +133,9 @@ def extend(
     names = {part.name for part in found.main.parts}
     encodings = {p.name: python_for(p.encoding) for p in describe(change.config).main.parts if p.name in names}
     left_out = sorted(set(source.files) - set(source.standard_files()))
-    return Extension(source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit)
+    return Extension(
+        source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit, verdicts
+    )
 
 
 def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:

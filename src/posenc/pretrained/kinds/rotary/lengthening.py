@@ -38,12 +38,11 @@ def lengthen(parts: Sequence[Part], request: Request, change: Change) -> None:
         if old is not None and request.method != EXTRAPOLATE and not is_local(part.name):
             entries.append(_scaled(row, part, old, request, change))
             continue
-        if old is not None and repr(settings.read(config, row).rotary) != repr(old.rotary):
-            if request.method == EXTRAPOLATE and not is_local(part.name):
-                raise ValueError(
-                    f"this model's {part.rule} rule depends on max_position_embeddings, so raising that alone would "
-                    "change it; choose another method, with replace_scaling=True"
-                )
+        if old is not None and not is_local(part.name) and repr(settings.read(config, row).rotary) != repr(old.rotary):
+            raise ValueError(
+                f"this model's {part.rule} rule depends on max_position_embeddings, so raising that alone would "
+                "change it; choose another method, with replace_scaling=True"
+            )
         entries.append(old and old.settings)
     write(config, rows, entries)
 
@@ -67,8 +66,10 @@ def write(config: dict[str, Any], rows: list[Rotation], entries: list[dict[str, 
         for (row, entry), rule in zip(stored, rules, strict=True)
     )
     keeps_parameters = config.get("rope_parameters") or not fits
-    for key in ("rope_parameters", "rope_scaling", FRACTION):
+    for key in ("rope_parameters", FRACTION):
         config.pop(key, None)
+    if "rope_scaling" in config:
+        config["rope_scaling"] = None  # mlx-lm needs the key for some models, even without a rule
     if first.needs_head_dim or model_type in _NEED_HEAD_DIM:
         config["head_dim"] = first.head_width(config)
     if ORIGINAL in lead and (ORIGINAL in config or first.original_length):
