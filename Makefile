@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
-.PHONY: demo test lint lint-scripts docs pictures explorer-models bench
+.PHONY: demo test lint lint-scripts docs pictures explorer-models families bench
 .PHONY: test-slow test-graphs-sample test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-engines test-gpu bench-gpu
 
 demo: .venv/installed
@@ -34,6 +34,9 @@ pictures: .venv/developer
 
 explorer-models: .venv/installed
 	$(BIN)/python -m posenc.lab.explorer.training
+
+families: .venv/developer
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.families
 
 bench: .venv/developer
 	$(BIN)/python -m benchmarks

@@ -88,7 +88,7 @@ def main() -> None:
     results = {name: result for name, result in results.items() if name in transformers.CONFIG_MAPPING}
     depths = {name: _depth(name) for name in options.model_types or transformers.CONFIG_MAPPING}
     for depth in sorted(set(depths.values())):
-        with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=25) as pool:
+        with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
             for name, result, line in pool.imap_unordered(_attempt, [name for name in depths if depths[name] == depth]):
                 results[name] = result
                 print(line, file=sys.stderr, flush=True)

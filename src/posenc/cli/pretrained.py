@@ -1,11 +1,14 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import posenc
 from posenc.cli._arguments import Json, Overwrite, TextEncoding, integers, names
 from posenc.cli._output import print_json, print_table, progress, say
+
+if TYPE_CHECKING:
+    from posenc.pretrained import Finding
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 Plot = Annotated[Path | None, typer.Option(help="Also draw a picture: a .png, .svg or .pdf file.")]
@@ -40,19 +43,9 @@ def inspect(
         return print_json(found)
     say(f"{found.model} ({found.model_type}){f' at {found.commit[:12]}' if found.commit else ''}")
     for part in found.parts:
-        if part.image_size is not None:
-            size = f"{part.image_size[0]} x {part.image_size[1]} pixels"
-        elif part.length is None:
-            size = "no limit"
-        else:
-            size = (
-                f"{part.length:,} positions; a longer input {'fails' if part.hard_limit else 'runs, but scores worse'}"
-            )
-        if part.trained_length not in (None, part.length):
-            size += f" (first trained at {part.trained_length:,})"
         settings = ", ".join(f"{name}={value}" for name, value in part.settings.items())
         say()
-        lines = {"part": part.name, "scheme": part.scheme, "settings": settings, "takes": size, "table": part.table}
+        lines = {"part": part.name, "scheme": part.scheme, "settings": settings, "takes": _size(part), "table": part.table}
         for label, value in (lines | {"python": part.python}).items():
             if value:
                 say(f"{label:<9} {value}")
@@ -163,6 +156,22 @@ def extend(
         [(verdict.engine, verdict.version, _HONOURED[verdict.honoured], verdict.reason) for verdict in done.engines],
     )
     _remarks("note", done.notes)
+
+
+def _size(part: "Finding") -> str:
+    if part.image_size is not None:
+        return f"{part.image_size[0]} x {part.image_size[1]} pixels"
+    size = "no limit"
+    if part.length is not None:
+        unit = "frames" if part.unit == "frames" else "positions"
+        size = f"{part.length:,} {unit}; a longer input {'fails' if part.hard_limit else 'runs, but scores worse'}"
+    elif part.unit == "pixels":
+        size = "images of any size"
+    elif part.trained_length is None and part.scheme in ("none", "temperature"):
+        return ""  # the model's other layers decide
+    if part.trained_length not in (None, part.length):
+        size += f" (first trained at {part.trained_length:,})"
+    return size
 
 
 def _check_plot(path: Path | None, overwrite: bool) -> None:

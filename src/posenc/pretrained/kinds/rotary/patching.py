@@ -77,10 +77,8 @@ def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, 
                 function = inspect.unwrap(getattr(kind, "_unpatched", kind).forward).__globals__[_APPLY]
                 if (error := _rotation_error(function, fresh, rotary, layer_type, row)) > TOLERANCE:
                     raise _mismatch(config, f"its {_APPLY} differs by {error:.2g} from layout={row.layout!r}")
-            if _is_changed(original, fresh):
-                warnings.warn(
-                    "this model's frequencies are not those of its config; patch follows the config", stacklevel=5
-                )
+    if _is_changed(original, fresh):
+        warnings.warn("this model's frequencies are not those of its config; patch follows the config", stacklevel=5)
 
 
 def _is_changed(original: nn.Module, fresh: nn.Module) -> bool:
