@@ -14,7 +14,7 @@ nav:
   - choosing.md
   - Schemes: [schemes.md, additive.md, rotary.md, biases.md, content.md, grids.md]
   - writing-a-scheme.md
-  - Commands: [commands.md, compare.md, pretrained.md, engines.md]
+  - Commands: [commands.md, compare.md, pretrained.md, models.md, engines.md]
   - guarantees.md
   - training-stacks.md
   - performance.md

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import posenc
 from posenc import scaling
-from posenc.pretrained import extend, extension, inspect, load, methods, patch
-from posenc.pretrained.families import FAMILIES
+from posenc.pretrained import extend, extension, inspect, load, patch
+from posenc.pretrained.kinds import Change
 from tests.pretrained import tiny
 
 LONGER = 40
@@ -49,7 +49,7 @@ def weights(folder):
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name not in tiny.VISION])
+@pytest.mark.parametrize("model_type", [name for name in tiny.SETTINGS if name not in tiny.VISION])
 def test_every_text_family_runs_longer_with_its_other_weights_untouched(model_type, source, out):
     oss = {"rope_parameters": {"rope_type": "default"}} if model_type == "gpt_oss" else {}
     tiny.save(source, model_type, dtype=torch.bfloat16, **oss)
@@ -150,7 +150,7 @@ def test_a_nested_language_model(source, out):
 )
 def test_other_heads(model_type, name, source, out):
     getattr(transformers, name)(tiny.build(model_type).config).save_pretrained(source)
-    assert extend(source, out, length=LONGER).proof == f"reloaded as {name} and run on {LONGER} tokens"
+    assert extend(source, out, length=LONGER).proof.startswith(f"reloaded as {name} and run on {LONGER} tokens; its")
 
 
 def test_an_audio_encoder_can_be_inspected_but_not_extended(source, out):
@@ -307,13 +307,22 @@ def test_the_proof_catches_a_rule_that_transformers_passes_over(source, out, mon
     tiny.save(source, "llama")
     rules = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS
     monkeypatch.setitem(rules, "yarn", rules["linear"])
-    with pytest.raises(ValueError, match="reads other frequencies"):
+    with pytest.raises(ValueError, match="computes other frequencies"):
+        extend(source, out, length=LONGER)
+
+
+def test_the_proof_catches_a_table_that_transformers_passes_over(source, out, monkeypatch):
+    tiny.save(source, "gpt2")
+    monkeypatch.setattr(
+        transformers.GPT2LMHeadModel, "tie_weights", lambda model, **_: model.transformer.wpe.weight.data.zero_()
+    )
+    with pytest.raises(ValueError, match="does not use the values of transformer.wpe.weight, so nothing was written"):
         extend(source, out, length=LONGER)
 
 
 def test_the_proof_catches_a_model_that_is_no_longer(source, out, monkeypatch):
     tiny.save(source, "roberta")
-    monkeypatch.setattr(extension.methods, "lengthen", lambda model, config, *_: methods.Change(config))
+    monkeypatch.setattr(extension.methods, "lengthen", lambda model, config, *_: Change(config))
     with pytest.raises(ValueError, match="cannot run the result on 17 tokens"):
         extend(source, out, length=tiny.LENGTH + 1)
 

@@ -1,4 +1,4 @@
-"""Every row of FAMILIES against a tiny model of transformers."""
+"""The commonest types against tiny models of transformers, by other means than those that derived the table."""
 
 import copy
 import sys
@@ -10,13 +10,14 @@ from torch.testing import assert_close
 
 import posenc
 from posenc.pretrained import from_config, load
-from posenc.pretrained.families import FAMILIES, WRAPPERS, Buckets, Slopes, Table
-from posenc.pretrained.parts import describe
+from posenc.pretrained.description import describe
+from posenc.pretrained.kinds import alibi, t5, table
 from tests.pretrained import tiny
 
 
 def summary(config):
-    return {name: (repr(part.encoding), part.length) for name, part in describe(config).parts.items()}
+    parts = {part.name: part for part in describe(config).main.parts}
+    return {name: (repr(part.encoding), part.length) for name, part in parts.items()}
 
 
 def calls(model, ending, **inputs):
@@ -31,7 +32,7 @@ def calls(model, ending, **inputs):
 def assert_rotates_like(model, config, length=12):
     base = model.base_model
     apply = sys.modules[type(base).__module__].apply_rotary_pos_emb
-    for layer_type in FAMILIES[config["model_type"]].parts:
+    for layer_type in describe(config).parts:
         ours = from_config(config, layer_type=layer_type or None)
         q = torch.randn(1, 2, length, ours.head_dim)
         angles = base.rotary_emb(q, torch.arange(length)[None], *filter(None, [layer_type]))
@@ -43,16 +44,12 @@ def assert_rotates_like(model, config, length=12):
         assert_close(ours(q), torch.cat((turned, q[..., turned.shape[-1] :]), -1), atol=2e-5, rtol=0)
 
 
-def test_every_family_has_a_tiny_model():
-    assert tiny.SETTINGS.keys() == FAMILIES.keys()
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", tiny.SETTINGS)
 def test_absent_keys_take_the_defaults_of_transformers(model_type):
     assert summary({"model_type": model_type}) == summary(transformers.AutoConfig.for_model(model_type).to_dict())
 
 
-@pytest.mark.parametrize("model_type", WRAPPERS)
+@pytest.mark.parametrize("model_type", ["gemma3", "llava", "llava_next", "mistral3"])
 def test_nested_text_config_takes_the_defaults_of_transformers(model_type):
     config = {"model_type": model_type, "text_config": {"hidden_size": 64, "num_attention_heads": 4}}
     theirs = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config))
@@ -125,7 +122,7 @@ def test_what_transformers_ignores_is_ignored_with_a_warning(model_type, changes
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [(name, {}) for name in tiny.of_scheme(Table)]
+    [(name, {}) for name in tiny.of_kind(table)]
     + [("distilbert", {"sinusoidal_pos_embds": True}), ("roberta", {"pad_token_id": 0})],
 )
 def test_tables(model_type, changes, tmp_path):
@@ -143,7 +140,7 @@ def test_tables(model_type, changes, tmp_path):
         assert isinstance(ours, posenc.Sinusoidal if formula else posenc.Learned)
 
 
-@pytest.mark.parametrize("model_type", tiny.of_scheme(Slopes))
+@pytest.mark.parametrize("model_type", tiny.of_kind(alibi))
 def test_alibi(model_type, tmp_path):
     ending, argument = {"bloom": ("0.self_attention", "alibi"), "mpt": ("0.attn", "position_bias")}[model_type]
     options, _ = calls(tiny.save(tmp_path, model_type), ending, input_ids=tiny.ids(tiny.LENGTH))
@@ -153,7 +150,7 @@ def test_alibi(model_type, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
-@pytest.mark.parametrize("model_type", tiny.of_scheme(Buckets))
+@pytest.mark.parametrize("model_type", tiny.of_kind(t5))
 def test_t5(model_type, part, tmp_path):
     attention = getattr(tiny.save(tmp_path, model_type), part).block[0].layer[0].SelfAttention
     assert torch.equal(load(tmp_path, part=part).bias(30, 30), attention.compute_bias(30, 30)[0])

@@ -4,13 +4,12 @@ from safetensors.torch import load_file, save_file
 
 import posenc
 from posenc.pretrained import extend, inspect
-from posenc.pretrained.families import FAMILIES
 from tests.pretrained import tiny
 
 ORIGINAL = "original_max_position_embeddings"
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*tiny.SETTINGS, "deepseek_v3", "llama4", "qwen3_vl", "smollm3", "swin"])
 def test_the_line_of_python_builds_the_encoding(model_type, tmp_path):
     tiny.edit(tmp_path, model_type=model_type)
     for part in inspect(tmp_path).parts:

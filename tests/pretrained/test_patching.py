@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import posenc
-from posenc.pretrained import patch, unpatch
+from posenc.pretrained import families, patch, register_family, unpatch
 from tests.pretrained import tiny
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
@@ -112,6 +112,30 @@ def test_layers_with_hooks_like_those_of_accelerate():
     layer._old_forward, layer.forward = layer.forward, lambda *a, **k: layer._old_forward(*a, **k)
     assert_close(run(patch(model)), before, atol=1e-4, rtol=0)
     assert torch.equal(run(unpatch(model)), before)
+
+
+def test_a_layout_that_the_family_has_wrong_is_caught_before_any_change(monkeypatch):
+    monkeypatch.setattr(families, "_REGISTERED", {})
+    model = tiny.build("cohere")
+    model.config.model_type = "mine"
+    monkeypatch.setattr(type(model.config), "model_type", "mine")
+    before, classes = run(model), [type(module) for module in model.modules()]
+    with pytest.raises(ValueError, match="unknown model_type 'mine'.*register_family"):
+        patch(model)
+    for differences, cause in ({}, "its frequencies differ"), ({"angles": "pairs"}, "differs by .* from layout='half'"):
+        register_family("mine", like="llama", **differences)
+        with pytest.raises(ValueError, match=f"was not patched: .*{cause}"):
+            patch(model)
+        assert [type(module) for module in model.modules()] == classes
+    register_family("mine", like="llama", angles="pairs", layout="interleaved")
+    assert_close(run(patch(model)), before, atol=1e-4, rtol=0)
+
+
+def test_frequencies_changed_by_hand_get_a_warning():
+    model = tiny.build("llama")
+    model.model.rotary_emb.inv_freq /= 2
+    with pytest.warns(UserWarning, match="not those of its config"):
+        patch(model)
 
 
 def test_what_cannot_be_patched():

@@ -1,4 +1,4 @@
-"""Tiny, randomly initialised transformers models of every family, and folders that hold them."""
+"""Tiny, randomly initialised transformers models of the commonest types, and folders that hold them."""
 
 import copy
 import json
@@ -8,7 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from posenc.pretrained.families import FAMILIES, Grid, Rope
+from posenc.pretrained.families import family
+from posenc.pretrained.kinds import grid, rotary
 
 LENGTH, IMAGE = 16, 16
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", *(f"w{i}" for i in range(26)), "café", "naïve"]
@@ -30,7 +31,7 @@ _STACKS |= {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name
 _VISION = _LAYERS | {"image_size": IMAGE, "patch_size": 4}
 
 SETTINGS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "olmo2", "phi"), _DECODER),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "olmo2", "phi", "cohere"), _DECODER),
     **dict.fromkeys(("qwen3", "gemma"), _DECODER | {"head_dim": 8}),
     "mixtral": _DECODER | {"num_local_experts": 2},
     "qwen2_moe": _DECODER | _EXPERTS | {"shared_expert_intermediate_size": 8},
@@ -56,12 +57,12 @@ SETTINGS = {
 }
 
 
-def of_scheme(*schemes):
-    return [name for name, family in FAMILIES.items() if isinstance(next(iter(family.parts.values())), schemes)]
+def of_kind(kind):
+    return [name for name in SETTINGS if isinstance(family(name).rows[0], kind.Row)]
 
 
-ROTARY, VISION = of_scheme(Rope), of_scheme(Grid)
-CAUSAL = [name for name, family in FAMILIES.items() if family.causal]
+ROTARY, VISION = of_kind(rotary), of_kind(grid)
+CAUSAL = [name for name in SETTINGS if family(name).causal]
 
 
 def raw(model_type, **changes):

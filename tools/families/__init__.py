@@ -21,7 +21,7 @@ def derive(model_type: str) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            transformers.CONFIG_MAPPING[model_type].from_dict(tiny.NEEDED.get(model_type, {}) | start)
+            tiny.config_of(tiny.runnable(start))
         except Exception as error:
             raise Refusal("transformers cannot build it from its defaults") from error
         return json.loads(json.dumps((wrappers if is_wrapper else leaves).derive(start)))

@@ -33,7 +33,6 @@ def _give_up(*_: Any) -> None:
 
 def _attempt(model_type: str) -> tuple[str, dict[str, Any] | str, str]:
     """Its entry or the reason for refusing it, and a line for the log."""
-    torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_SECONDS)
@@ -87,7 +86,10 @@ def main() -> None:
     results = table["families"] | {name: reason for reason, names in table["refused"].items() for name in names}
     results = {name: result for name, result in results.items() if name in transformers.CONFIG_MAPPING}
     depths = {name: _depth(name) for name in options.model_types or transformers.CONFIG_MAPPING}
+    torch.set_num_threads(1)
+    derive("llama")  # what this imports, each process then inherits
     for depth in sorted(set(depths.values())):
+        # A new process for each type, since one that runs out of memory spoils those after it.
         with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
             for name, result, line in pool.imap_unordered(_attempt, [name for name in depths if depths[name] == depth]):
                 results[name] = result

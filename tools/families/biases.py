@@ -64,7 +64,8 @@ def _candidates(subject: Subject) -> Iterator[Row]:
     for tensor, count in _patterns(subject, "relative_position_bias_table").items():
         yield {
             "kind": "grid_bias", "name": "" if count > 1 else "bias", "tensor": tensor, "heads": heads,
-            "window": subject.key("window_size"), "image": subject.key("image_size"), "patch": subject.key("patch_size"),
+            "image_size": subject.key("image_size"), "patch_size": subject.key("patch_size"),
+            "window": subject.key("window_size"),
             "layers": subject.key("depths", "num_hidden_layers") if count > 1 else None,
             "prefix_tokens": int(not subject.key("window_size")),
         }  # fmt: skip

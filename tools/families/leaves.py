@@ -34,7 +34,7 @@ def derive(start: Raw, towers: tuple[str, ...] = ()) -> dict[str, Any]:
 
 def _observed(subject: Subject, towers: tuple[str, ...]) -> dict[str, Any]:
     attentions = subject.level.attentions
-    if not attentions:
+    if not attentions or not all(attention.q.any() and attention.k.any() for attention in attentions):
         raise Refusal("it has no softmax attention over its tokens that could be observed")
     added, pinned = tables.derive(subject)
     turned, biased = rotation.derive(subject), biases.derive(subject)
@@ -72,7 +72,11 @@ def _add_switches(subject: Subject, entry: dict[str, Any], towers: tuple[str, ..
         if key in read or key in subject.defaults.sub_configs:
             continue
         is_used = re.search(rf"""(\.|["']){key}\b""", code)
-        tried = [({key: value}, _variant(subject, {key: value}, entry, towers)) for value in _others(key, usual, code) if is_used]
+        tried = [
+            ({key: value}, _variant(subject, {key: value}, entry, towers))
+            for value in _others(key, usual, code)
+            if is_used
+        ]
         is_number = type(usual) in (int, float) and not _NUMBER_SWITCH.search(key)
         if not is_used or is_number or (isinstance(usual, bool) and tried[0][1] == entry["rows"]):
             entry["harmless"] += [key] * (is_position_key(key) and bool(is_used or usual))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import posenc
-from posenc.pretrained.kinds import Part, row_from
 from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL
 from posenc.pretrained.kinds.temperature import STRENGTH
 from tools.families import tiny, tracing
@@ -24,17 +23,21 @@ _UNKNOWN = "its queries and keys depend on position in a way that none of our ro
 
 
 def derive(subject: Subject) -> list[Row]:
-    if not subject.level.angles:
-        if not all(attention.is_level for attention in subject.level.attentions):
-            raise Refusal(_UNKNOWN)
+    if all(attention.is_level for attention in subject.level.attentions):
         return []
+    if not subject.level.angles:
+        raise Refusal(_UNKNOWN)
     module = subject.model.get_submodule(subject.level.angles[0].path)
     if list(module.parameters()):
         raise Refusal("its frequencies are learned")
     if any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs):
         return [_axial(subject, module)]
     spellings = Spellings(subject, module)
-    if subject.key("layer_types") and "_" in "".join(spellings.labels) and set(spellings.labels) - set(subject.model.config.layer_types):
+    if (
+        subject.key("layer_types")
+        and "_" in "".join(spellings.labels)
+        and set(spellings.labels) - set(subject.model.config.layer_types)
+    ):
         subject = subject.changed(layer_types=spellings.labels[::-1], num_hidden_layers=len(spellings.labels))
         spellings = Spellings(subject, module)
     rows = spellings.rows()
@@ -48,7 +51,9 @@ def derive(subject: Subject) -> list[Row]:
     if not heat:
         _check_far(subject)
     layers = getattr(subject.model.config, "num_hidden_layers", 0)
-    shared = _patching(subject, rows) | {"hybrid": len({a.layer for a in subject.level.attentions}) < layers and _has_recurrence(subject)}
+    shared = _patching(subject, rows) | {
+        "hybrid": len({a.layer for a in subject.level.attentions}) < layers and _has_recurrence(subject)
+    }
     return _with_other_layers(subject, [row | shared for row in rows], heat)
 
 
@@ -113,11 +118,25 @@ def _placed(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
     is_reordered = _reorders(trace)
     types = getattr(subject.model.config, "layer_types", None) or ()
     for layout, channels, direction in itertools.product(("half", "interleaved"), ("first", "last"), (1, -1)):
-        placed = [row | {"layout": layout, "channels": row.get("channels") if row.get("unrotated") else channels, "direction": direction} for row in rows]
-        rotaries = {row.get("layer_type"): part.encoding for row in placed for part in subject.parts(row) if part.length}
+        placed = [
+            row
+            | {
+                "layout": layout,
+                "channels": row.get("channels") if row.get("unrotated") else channels,
+                "direction": direction,
+            }
+            for row in rows
+        ]
+        rotaries = {
+            row.get("layer_type"): part.encoding for row in placed for part in subject.parts(row) if part.length
+        }
         own = factors if heat and heat["kind"] == "temperature" else None
         found = [{label for label, rotary in rotaries.items() if _matches(rotary, a, trace, own)} for a in turning]
-        is_typed = all(types[a.layer] in labels for a, labels in zip(turning, found, strict=True) if types and types[a.layer % len(types)] in rotaries)
+        is_typed = all(
+            types[a.layer] in labels
+            for a, labels in zip(turning, found, strict=True)
+            if types and types[a.layer % len(types)] in rotaries
+        )
         if found and all(found) and is_typed and set().union(*found) == set(rotaries):
             if is_reordered and layout != "half":
                 break
@@ -135,8 +154,12 @@ def _reorders(trace: Trace) -> bool:
         x, y = arguments[0], result if isinstance(result, Tensor) else result[0]
         if x.ndim == 4 and x.shape == y.shape and x.shape[-2] == tiny.TOKENS:
             before, after = (torch.nn.functional.normalize(each[..., 0, :], dim=-1) for each in (x, y))
-            reaches = any(torch.equal(a.q[..., -y.shape[-1] :], y) for a in trace.attentions if a.q.shape[:-1] == y.shape[:-1])
-            if close(torch.cat((before[..., 0::2], before[..., 1::2]), -1), after) and (reaches or len({name for name, _, _ in trace.turnings}) == 1):
+            reaches = any(
+                torch.equal(a.q[..., -y.shape[-1] :], y) for a in trace.attentions if a.q.shape[:-1] == y.shape[:-1]
+            )
+            if close(torch.cat((before[..., 0::2], before[..., 1::2]), -1), after) and (
+                reaches or len({name for name, _, _ in trace.turnings}) == 1
+            ):
                 return True
     return False
 
@@ -163,10 +186,16 @@ def _with_other_layers(subject: Subject, rows: list[Row], heat: Row | None) -> l
         return [rows[0] | {"name": "rope"}, heat]
     if not still:
         return rows
-    if subject.key("no_rope_layer_interval") and still == {i for i, flag in enumerate(config.no_rope_layers) if not flag}:
+    if subject.key("no_rope_layer_interval") and still == {
+        i for i, flag in enumerate(config.no_rope_layers) if not flag
+    }:
         layers = {"layers": subject.key("num_hidden_layers"), "interval": subject.key("no_rope_layer_interval")}
         return [rows[0] | {"name": "rope"}, {"kind": "unrotated", "name": "nope"} | (heat or {}) | layers]
-    names = [{types[a.layer] for a in attentions if (a.layer in still) == is_still} for is_still in (False, True)] if types else [set(), set()]
+    names = (
+        [{types[a.layer] for a in attentions if (a.layer in still) == is_still} for is_still in (False, True)]
+        if types
+        else [set(), set()]
+    )
     if names[1] and names[1] <= {row.get("layer_type") for row in rows if row.get("default_rule", {}) is None}:
         return rows
     if len(rows) > 1 or [len(each) for each in names] != [1, 1] or names[0] == names[1]:
@@ -225,7 +254,12 @@ def _axial_follows(subject: Subject, row: Row, changes: dict[str, Any]) -> bool:
 def _axial_candidates(subject: Subject) -> Iterator[Row]:
     defaults = subject.defaults
     base = (getattr(defaults, "rope_parameters", None) or {}).get("rope_theta") or getattr(defaults, "rope_theta", 1e4)
-    row = {"kind": "axial", "base": float(base), "default_base": float(base), "heads": subject.key("num_attention_heads", "num_heads")}
+    row = {
+        "kind": "axial",
+        "base": float(base),
+        "default_base": float(base),
+        "heads": subject.key("num_attention_heads", "num_heads"),
+    }
     row["width"] = subject.key("embed_dim", "hidden_size")
     if head := subject.key("head_dim"):
         row["head_dim"] = [head[0], getattr(type(defaults), head[0], None)]

@@ -27,7 +27,9 @@ class Spellings:
             key: value for key, value in tiny.NEEDED.get(subject.start["model_type"], {}).items() if "layer" not in key
         }
         given = getattr(subject.defaults, "rope_parameters", None) or {}
-        self.labels = [key for key, value in given.items() if isinstance(value, dict) or (value is None and "attention" in key)]
+        self.labels = [
+            key for key, value in given.items() if isinstance(value, dict) or (value is None and "attention" in key)
+        ]
         self.labels.sort(key=lambda label: (bool(re.search("sliding|local|main", label)), label))
         if self.labels and "layer_types" in subject.raw:
             self.start |= {key: subject.raw[key] for key in ("layer_types", "num_hidden_layers")}
@@ -74,7 +76,11 @@ class Spellings:
     def _common(self) -> Row:
         if not (length := self.subject.key("max_position_embeddings")) or not tiny.is_count(length[1]):
             raise Refusal("its config gives no length for its rotation")
-        return {"kind": "rotary", "length": length, "unit": "tokens" if any("ids" in name for name in self.subject.inputs) else "frames"}
+        return {
+            "kind": "rotary",
+            "length": length,
+            "unit": "tokens" if any("ids" in name for name in self.subject.inputs) else "frames",
+        }
 
     def _sizes(self) -> Row:
         key = self.subject.key
@@ -95,8 +101,14 @@ class Spellings:
                 raise Refusal("its axes share the pairs of channels in a way of its own")
             row["sections"] = list(sections)
         sizes = self.subject.defaults.to_dict() | {"head_dim": None, "global_head_dim": None}
-        probes = [{key: 2 * (value or 48)} for key, value in sizes.items() if _SIZE.search(key) and (tiny.is_count(value) or "head_dim" in key)]
-        probes += [{key: value // 2} for key, value in sizes.items() if re.search("heads?$", key) and tiny.is_count(value)]
+        probes = [
+            {key: 2 * (value or 48)}
+            for key, value in sizes.items()
+            if _SIZE.search(key) and (tiny.is_count(value) or "head_dim" in key)
+        ]
+        probes += [
+            {key: value // 2} for key, value in sizes.items() if re.search("heads?$", key) and tiny.is_count(value)
+        ]
         saved = tiny.config_of(self.start).to_dict()
         for options in self._options(row):
             tried = row | options
@@ -120,7 +132,7 @@ class Spellings:
                 latent = {"head_dim": key("qk_rope_head_dim"), "unrotated": key("qk_nope_head_dim"), "channels": "last"}
                 aliased = {"head_dim": [*key("qk_rope_head_dim")[:2], "head_dim"]}
                 fixed = {"kept": [*row["kept"], FRACTION], "fraction": None, "rotated": None}
-                widths = [latent, latent | aliased, latent | fixed, *widths]
+                widths = [latent, latent | aliased, latent | fixed, latent | {"head_dim": head}, *widths]
         for width in widths:
             for form in get_args(AngleFormat):
                 for assignment in ("sectioned", "interleaved") if row.get("sections") else ("sectioned",):
@@ -129,7 +141,13 @@ class Spellings:
     def _defaults(self, label: str | None) -> Row:
         own = self._entry(label, {}, self.subject.start) or self._entry(label, {})
         if not own:
-            return {"default_rule": None, "fills_entry": False, "base_key": None, "kept": [], "takes_rope_scaling": False}
+            return {
+                "default_rule": None,
+                "fills_entry": False,
+                "base_key": None,
+                "kept": [],
+                "takes_rope_scaling": False,
+            }
         plain = {"rope_type": "default"}
         bare = {"rope_parameters": {name: dict(plain) for name in self.labels} or plain}
         fallback = self._entry(label, bare, self.subject.start) or self._entry(label, bare)
@@ -163,7 +181,10 @@ class Spellings:
 
     def _takes_fraction(self, label: str | None) -> bool:
         with suppress(Exception):
-            modules = [self.kind(tiny.config_of(self.start | self.nested({"rope_type": "default", FRACTION: share}))) for share in (0.5, 1.0)]
+            modules = [
+                self.kind(tiny.config_of(self.start | self.nested({"rope_type": "default", FRACTION: share})))
+                for share in (0.5, 1.0)
+            ]
             half, whole = (getattr(module, f"{label}_inv_freq" if label else "inv_freq") for module in modules)
             return len(half) < len(whole)
         return True
@@ -171,13 +192,19 @@ class Spellings:
     def _rules(self, row: Row) -> Row:
         """Its own ways with scaling rules. The source only suggests them: `_unchecked` runs each."""
         code, settings_code = tiny.source_of(self.module), tiny.source_of(self.subject.defaults)
-        found = {"longrope_only": '"su"' in settings_code, "mscales": "short_mscale" in code, "alpha": "ntk_alpha" in code}
+        found = {
+            "longrope_only": '"su"' in settings_code,
+            "mscales": "short_mscale" in code,
+            "alpha": "ntk_alpha" in code,
+        }
         rules = dict(self._rule_cases(row | found))
         found["short_only"] = self.agrees(row | found, self.nested(rules["longrope"])) is False
         width = {"head_dim": row_from(row).head_width(self.start)}
         cases = [self.subject.start | self.nested(rules["yarn"]) | given for given in ({}, width)]
         found["needs_head_dim"] = [self._builds(raw) for raw in cases] == [False, True]
-        found["scales_scores"] = "mscale" in code and not found["mscales"] and self._scales_scores(row | {"scales_scores": True})
+        found["scales_scores"] = (
+            "mscale" in code and not found["mscales"] and self._scales_scores(row | {"scales_scores": True})
+        )
         return found
 
     def _builds(self, raw: Raw) -> bool:
@@ -196,7 +223,10 @@ class Spellings:
     def _rule_cases(self, row: Row) -> Iterator[tuple[str, Raw]]:
         (part,) = row_from(row).read(self.start)
         pairs = getattr(part.encoding, "rotary_dim", 2) // 2
-        factors = {"short_factor": torch.linspace(1, 2, pairs).tolist(), "long_factor": torch.linspace(2, 9, pairs).tolist()}
+        factors = {
+            "short_factor": torch.linspace(1, 2, pairs).tolist(),
+            "long_factor": torch.linspace(2, 9, pairs).tolist(),
+        }
         cases = {
             "linear": {"factor": 2.0},
             "dynamic": {"factor": 2.0},
@@ -224,10 +254,16 @@ class Spellings:
             yield "mrope"
         for name, case in cases:
             old = {"type" if key == "rope_type" else key: value for key, value in case.items()}
-            if name in ("linear", "yarn", "longrope") and name not in failing:
-                if not all(self.agrees(row, {"rope_scaling": rule} | width) for rule in (case, old)):
-                    yield "rope_scaling"
-        tops = {"rope_theta": _BASE, row.get("base_key"): _BASE, FRACTION: 0.5, row.get("fraction_key"): 0.5, ORIGINAL: 32}
+            is_usable = name in ("linear", "yarn", "longrope") and name not in failing
+            if is_usable and not all(self.agrees(row, {"rope_scaling": rule} | width) for rule in (case, old)):
+                yield "rope_scaling"
+        tops = {
+            "rope_theta": _BASE,
+            row.get("base_key"): _BASE,
+            FRACTION: 0.5,
+            row.get("fraction_key"): 0.5,
+            ORIGINAL: 32,
+        }
         for key, value in tops.items():
             rule = self.nested(_YARN) | width if key == ORIGINAL else {}
             if key is not None and self.agrees(row, {key: value} | rule) is False and not (rule and "yarn" in failing):

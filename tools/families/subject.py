@@ -22,7 +22,7 @@ class Subject:
     @classmethod
     def of(cls, start: Raw) -> "Subject":
         failure: Exception | None = None
-        for small in tiny.small_configs(tiny.NEEDED.get(start["model_type"], {}) | start):
+        for small in tiny.small_configs(start):
             try:
                 subject = cls(start, small, tiny.build_if_small(small))
                 subject.traces  # noqa: B018 (it must run)
@@ -42,7 +42,7 @@ class Subject:
     def defaults(self) -> Any:
         with suppress(Exception):
             return tiny.config_of(self.start)
-        return tiny.config_of(tiny.NEEDED.get(self.start["model_type"], {}) | self.start)
+        return tiny.config_of(tiny.runnable(self.start))
 
     def key(self, *attributes: str) -> Any:
         """That of the first attribute which the config has."""
@@ -82,13 +82,19 @@ class Subject:
             names = names_ending(tensors, part.ending) if part.ending else []
             if len(names) > 1 or (part.needs_weights and not names):
                 raise ValueError(f"{len(names)} tensors end with {part.ending}")
-            parts.append(kind.filled(replace(part, tensor=tensors[names[0]]), state[tensors[names[0]]]) if names else part)
+            parts.append(
+                kind.filled(replace(part, tensor=tensors[names[0]]), state[tensors[names[0]]]) if names else part
+            )
         return parts
 
 
 def compact(row: Row) -> Row:
     """Without the fields that have their defaults."""
-    given = {name: value for name, value in row.items() if value is not None or name in ("base_key", "fraction_key", "default_rule")}
+    given = {
+        name: value
+        for name, value in row.items()
+        if value is not None or name in ("base_key", "fraction_key", "default_rule")
+    }
     whole = row_from(given)
     for name in list(given.keys() - {"kind"}):
         with suppress(TypeError):  # the field is required

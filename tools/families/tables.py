@@ -43,9 +43,14 @@ def _addends(subject: Subject) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Where, what as (tokens, width), and which of those tokens are the same for any input."""
     first, second = subject.traces
     attending = {attention.path for attention in first.attentions}
+    counts = {attention.q.shape[-2] for attention in first.attentions}
     for (path, turn), operands in first.sums.items():
         others = second.sums.get((path, turn))
-        if path in attending or others is None or any(a.shape != b.shape for a, b in zip(operands, others, strict=True)):
+        if (
+            path in attending
+            or others is None
+            or any(a.shape != b.shape for a, b in zip(operands, others, strict=True))
+        ):
             continue
         same = [torch.equal(a, b) for a, b in zip(operands, others, strict=True)]
         if same.count(True) != 1:
@@ -54,6 +59,8 @@ def _addends(subject: Subject) -> Iterator[tuple[str, Tensor, Tensor]]:
         if added.shape[-1] == 1 or added.min() < MASKED:
             continue
         added = added.flatten(0, -2)
+        if "input_ids" in subject.inputs and re.search(r"\.\d+\.", path) and len(added) not in counts:
+            continue  # a constant of some layer, with no row for each token
         if not close(added, added[:1].expand_as(added), 1e-6):
             yield path, added, (operands[varying] == others[varying]).flatten(0, -2).all(-1)
 
@@ -107,7 +114,9 @@ def _table(subject: Subject, path: str, added: Tensor, pinned: Raw) -> Row:
     is_text = count in (tiny.TOKENS, tiny.DECODER_TOKENS)
     row: Row = {"kind": "table", "unit": "tokens" if is_text else "frames"}
     presets = ((name, start) for start in range(4) for name in Sinusoidal.PRESETS)
-    waves = next((p for p in presets if _same_steps(Sinusoidal.preset(p[0], width, start=p[1]).table(count), added)), None)
+    waves = next(
+        (p for p in presets if _same_steps(Sinusoidal.preset(p[0], width, start=p[1]).table(count), added)), None
+    )
     if waves is None and source is None:
         raise Refusal(_UNKNOWN)
     start = (waves or source)[1]
@@ -163,7 +172,10 @@ def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw) -> Row
     row: Row = {"kind": "grid", "tensor": subject.ending(tensor), "width": _width(subject, widths, added.shape[1])}
     own = int(is_fixed.sum())
     row["suffix_tokens" if own and not is_fixed[0] else "prefix_tokens"] = own + skipped
-    sizes = [{"image": "image_size", "patch": "patch_size"}, *({field: key} for key in lengths for field in ("cells", "side"))]
+    sizes = [
+        {key: key for key in ("image_size", "patch_size")},
+        *({field: key} for key in lengths for field in ("cells", "side")),
+    ]
     for size in sizes:
         tried = row | {field: subject.key(key) for field, key in size.items()}
         with suppress(ValueError, TypeError, AssertionError):

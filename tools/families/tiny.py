@@ -33,9 +33,20 @@ _ATTENTION_SECOND = {"num_hidden_layers": 2, "attn_layer_indices": [1]}
 NEEDED: dict[str, Raw] = {
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), _HEAD),
-    **dict.fromkeys(("glm4v_text", "glm_image_text"), {"partial_rotary_factor": 0.5}),
-    "glm4v_moe_text": _HEAD,
-    "qwen3_omni_moe_text": _HEAD,
+    **{name: {"partial_rotary_factor": 0.5} for name in ("glm4v_text", "glm_image_text")},
+    **dict.fromkeys(("glm4_moe", "glm4v_moe_text", "hunyuan_vl_text", "qwen3_omni_moe_text"), _HEAD),
+    **{name: {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 2}} for name in ("chameleon", "emu3")},
+    **{name: {"text_config": {}} for name in ("glm5_next", "hunyuan_vl")},
+    # One window holds the whole image, so that the patches stay in order.
+    **{name: {"window_size": 448} for name in ("exaone4_5_vision", "qwen2_5_omni_vision_encoder", "qwen2_5_vl_vision")},
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "gemma3n_text": {"num_hidden_layers": 5, "num_kv_shared_layers": 0, "intermediate_size": 32},
+    "llama4_vision_model": {"intermediate_size": 384, "projector_input_dim": 32, "projector_output_dim": 32},
+    "xmod": {"default_language": "en_XX"},
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
+    },
     "bamba": _ATTENTION_SECOND,
     "esm": {"vocab_size": 33, "pad_token_id": 1},
     "nemotron": {"num_key_value_heads": 2},
@@ -47,6 +58,10 @@ NEEDED: dict[str, Raw] = {
 
 class Refusal(Exception):
     """Why a model type is not listed, in words for its users."""
+
+
+def runnable(raw: Raw) -> Raw:
+    return NEEDED.get(raw["model_type"], {}) | raw
 
 
 def config_of(raw: Raw) -> Any:
@@ -101,7 +116,8 @@ def model_class(config: Any) -> Any:
         for kind in vars(module).values()
         if isinstance(kind, type)
         and getattr(kind, "config_class", None) is type(config)
-        and kind.forward is not nn.Module.forward
+        and "PreTrained" not in kind.__name__
+        and (config.sub_configs or kind.forward is not nn.Module.forward)
     ]
     if not found:
         raise Refusal("transformers has no model class for it alone")
@@ -129,7 +145,7 @@ def build(raw: Raw, device: str = "cpu") -> Any:
 def small_configs(raw: Raw) -> Iterator[Raw]:
     """`raw` made small, and then less so, since some types tie their sizes together."""
     for shallow, narrow in (True, True), (False, True), (True, False), (False, False):
-        yield _shrunk(raw, shallow, narrow)
+        yield _shrunk(runnable(raw), shallow, narrow)
 
 
 def build_if_small(raw: Raw) -> Any:
@@ -157,8 +173,9 @@ def _shrunk(raw: Raw, shallow: bool, narrow: bool) -> Raw:
     for key, inner in sub_configs(config).items():
         if inner.model_type in transformers.CONFIG_MAPPING:
             start = getattr(config.sub_configs_defaults.get(key), "init_kwargs", None) or {}
-            changes[key] = _shrunk(raw.get(key, start) | {"model_type": inner.model_type}, shallow, narrow)
-    return raw | {key: value for key, value in changes.items() if value != values[key]}
+            changes[key] = _shrunk(runnable(raw.get(key, start) | {"model_type": inner.model_type}), shallow, narrow)
+    needed = NEEDED.get(raw["model_type"], {})
+    return raw | {key: value for key, value in changes.items() if value != values[key] and key not in needed}
 
 
 def _fewest_layers(values: Raw, layers: int) -> int:
@@ -166,7 +183,14 @@ def _fewest_layers(values: Raw, layers: int) -> int:
     lists = [value for value in values.values() if isinstance(value, list) and len(value) == layers]
     kinds = [value for value in lists if len(set(map(str, value))) <= 4]
     periods = [value for key, value in values.items() if is_count(value) and re.search("layer_period|nope_every", key)]
-    return max([2, *periods, len(values.get("block_types") or ()), *(value.index(kind) + 1 for value in kinds for kind in value)])
+    return max(
+        [
+            2,
+            *periods,
+            len(values.get("block_types") or ()),
+            *(value.index(kind) + 1 for value in kinds for kind in value),
+        ]
+    )
 
 
 def _narrowed(config: Any, counts: dict[str, int]) -> Raw:

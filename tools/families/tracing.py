@@ -1,6 +1,6 @@
 """What a model does about positions in one forward pass.
 
-Every product of queries and keys is recorded and replaced by zeros, so that the input of each softmax is the bias alone.
+Every product of queries and keys is recorded and replaced by zeros, so that each softmax gets the bias alone.
 A level pass also gives every token the same input to each linear layer. Queries and keys then differ from token to
 token only by what the model does about their positions.
 """
@@ -142,11 +142,14 @@ class _Recorder(TorchFunctionMode):
         if name in _SUMS and len(tensors) == 2 and all(x.is_floating_point() and x.ndim > 1 for x in tensors):
             self.trace.sums[path, self.turns[path]] = tensors[0].clone(), tensors[1].clone()
             self.turns[path] += 1
-        if self.level and name in ("linear", "addmm") and not POSITIONAL.search(path):
+        is_linear = name in ("linear", "addmm") or (name in _PRODUCTS and isinstance(self.stack[-1][1], nn.Linear))
+        if self.level and is_linear and not POSITIONAL.search(path):
             index = int(name == "addmm")
             rows = arguments[index].reshape(-1, arguments[index].shape[-1])
             if len(rows):
-                same = rows[len(rows) // 2].expand_as(arguments[index]).contiguous()
+                row = rows[len(rows) // 2]
+                row = row if row.any() else torch.arange(len(row)).cos()  # a product that was replaced may leave zeros
+                same = row.expand_as(arguments[index]).contiguous()
                 arguments = (*arguments[:index], same, *arguments[index + 1 :])
         out = function(*arguments, **options)
         if name in _PRODUCTS and len(tensors) >= 2 and all(x.ndim > 2 for x in tensors):

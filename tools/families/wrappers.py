@@ -1,4 +1,4 @@
-"""The entry of a type that holds other models. Each must be built of the classes that were checked when it ran alone."""
+"""The entry of a type that holds other models. Each must be built of the classes that were checked alone."""
 
 import re
 from contextlib import suppress
@@ -42,7 +42,10 @@ def derive(start: Raw) -> dict[str, Any]:
                 left_out.append(f"the {tower['name']} model")
     if not (towers or has_own):
         raise Refusal(leaves.NONE)
-    entry |= {"towers": towers, "undescribed": entry.get("undescribed", [] if has_own else _own_positions(model, inside)) + left_out}
+    entry |= {
+        "towers": towers,
+        "undescribed": entry.get("undescribed", [] if has_own else _own_positions(model, inside)) + left_out,
+    }
     _check_configs(start, entry)
     return {name: value for name, value in entry.items() if value}
 
@@ -58,10 +61,12 @@ def _built(starts: list[Raw]) -> Any:
             for raw in [*tiny.small_configs(start)][2:]:
                 with suppress(Exception):
                     return tiny.build(raw, "meta")
-            return tiny.build(start, "meta")
+            return tiny.build(tiny.runnable(start), "meta")
         except Exception as error:
             failure = error
-    raise failure if isinstance(failure, Refusal) else Refusal("transformers cannot build it from its defaults") from failure
+    raise (
+        failure if isinstance(failure, Refusal) else Refusal("transformers cannot build it from its defaults")
+    ) from failure
 
 
 def _paths(model: Any, config: Any) -> list[str]:
@@ -79,14 +84,28 @@ def _paths(model: Any, config: Any) -> list[str]:
 def _has_own_layers(model: Any, inside: tuple[str, ...]) -> bool:
     values = model.config.to_dict()
     own = [module for path, module in model.named_modules() if not f"{path}.".startswith(inside or "\0")]
-    has_words = any(isinstance(module, nn.Embedding) and len(module.weight) >= values.get("vocab_size", 2**31) for module in own)
+    has_words = any(
+        isinstance(module, nn.Embedding) and len(module.weight) >= values.get("vocab_size", 2**31) for module in own
+    )
     return not inside or (has_words and any(key in values for key in ("num_hidden_layers", "n_layers")))
 
 
 def _own_positions(model: Any, inside: tuple[str, ...]) -> list[str]:
-    names = [*model.state_dict(), *(path for path, module in model.named_modules() if re.search("Rotary|Position", type(module).__name__))]
+    names = [
+        *model.state_dict(),
+        *(path for path, module in model.named_modules() if re.search("Rotary|Position", type(module).__name__)),
+    ]
     own = [name for name in names if POSITIONAL.search(name) and not f"{name}.".startswith(inside)]
-    return sorted({re.sub(r"\.\d+(?=\.)", ".*", name[: POSITIONAL.search(name).end()] + re.match(r"\w*", name[POSITIONAL.search(name).end() :])[0]).removesuffix(".weight") for name in own})[:4]
+    return sorted(
+        {
+            re.sub(
+                r"\.\d+(?=\.)",
+                ".*",
+                name[: POSITIONAL.search(name).end()] + re.match(r"\w*", name[POSITIONAL.search(name).end() :])[0],
+            ).removesuffix(".weight")
+            for name in own
+        }
+    )[:4]
 
 
 def _tower(start: Raw, key: str, model: Any, is_optional: bool) -> dict[str, Any]:
@@ -104,7 +123,9 @@ def _tower(start: Raw, key: str, model: Any, is_optional: bool) -> dict[str, Any
             tower["flat"] = True
     if is_optional:
         return tower | {"absent": None}
-    return tower | ({"absent": absent} if (absent := _absent(getattr(tiny.config_of(start), key), given.model_type)) else {})
+    return tower | (
+        {"absent": absent} if (absent := _absent(getattr(tiny.config_of(start), key), given.model_type)) else {}
+    )
 
 
 def _summary(config: Raw) -> Any:
@@ -157,10 +178,16 @@ def _check_configs(start: Raw, entry: dict[str, Any]) -> None:
         except Exception:
             continue
         try:
-            ours, theirs = (describe_as(start["model_type"], family, config).parts for config in (raw, whole))
-        except ValueError:
+            theirs = describe_as(start["model_type"], family, whole).parts
+        except (ValueError, TypeError):
+            continue  # its defaults cannot run
+        try:
+            ours = describe_as(start["model_type"], family, raw).parts
+        except (ValueError, TypeError):
             if raw is start:
                 continue  # the error says which key to add
             raise
-        if {name: repr(part.encoding) for name, part in ours.items()} != {name: repr(part.encoding) for name, part in theirs.items()}:
+        if {name: repr(part.encoding) for name, part in ours.items()} != {
+            name: repr(part.encoding) for name, part in theirs.items()
+        }:
             raise Refusal("its config changes the settings of the models inside it")

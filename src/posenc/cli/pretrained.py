@@ -45,7 +45,13 @@ def inspect(
     for part in found.parts:
         settings = ", ".join(f"{name}={value}" for name, value in part.settings.items())
         say()
-        lines = {"part": part.name, "scheme": part.scheme, "settings": settings, "takes": _size(part), "table": part.table}
+        lines = {
+            "part": part.name,
+            "scheme": part.scheme,
+            "settings": settings,
+            "takes": _size(part),
+            "table": part.table,
+        }
         for label, value in (lines | {"python": part.python}).items():
             if value:
                 say(f"{label:<9} {value}")

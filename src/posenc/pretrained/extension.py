@@ -145,7 +145,9 @@ def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
         wanted = "text, so give length=" if model.text_parts else "images, so give image_size="
         raise ValueError(f"{source.name} takes {wanted}")
     if not takes_text and model.family.towers:
-        raise ValueError(f"{source.name} has more than its image encoder, and the rest may depend on the size of images")
+        raise ValueError(
+            f"{source.name} has more than its image encoder, and the rest may depend on the size of images"
+        )
     if not model.family.native and source.config.get("auto_map"):
         raise ValueError(
             f"{source.name} needs the code that auto_map names, which extend neither copies nor runs; "

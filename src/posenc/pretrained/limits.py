@@ -31,7 +31,9 @@ _TEXT_LIMITS = {
     "artifact.metadata": ("doc_maxlen",),  # the original ColBERT's
 }
 #: The keys of a config that `extend` writes.
-_SIZE_KEY = re.compile(r"max_\w*position|n_positions|max_seq_len|seq_length|context_length|rope_|rotary_emb_base|image_size")
+_SIZE_KEY = re.compile(
+    r"max_\w*position|n_positions|max_seq_len|seq_length|context_length|rope_|rotary_emb_base|image_size"
+)
 _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 
 Files = dict[str, dict[str, Any]]

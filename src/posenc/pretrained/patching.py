@@ -1,5 +1,6 @@
 """posenc's encodings inside a loaded transformers model."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -33,7 +34,7 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
         True
     """
     length = None if length is None else checks.integer("length", length, 1)
-    plans = []  # all that can fail comes before the first change
+    plans: list[Callable[[], None]] = []  # all that can fail comes before the first change
     for module in towers(_checked(model)):
         model_type = module.config.model_type
         if families.is_known(model_type) and (family := families.family(model_type)).rows:
@@ -61,7 +62,9 @@ def unpatch(model: Network) -> Network:
 def towers(module: nn.Module, outer: str | None = None) -> list[Any]:
     """Each module whose config is of another type than that of the module round it."""
     model_type = getattr(getattr(module, "config", None), "model_type", outer)
-    return [module] * (model_type != outer) + [each for child in module.children() for each in towers(child, model_type)]
+    return [module] * (model_type != outer) + [
+        each for child in module.children() for each in towers(child, model_type)
+    ]
 
 
 def _checked(model: nn.Module) -> nn.Module:

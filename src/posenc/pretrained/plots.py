@@ -71,7 +71,9 @@ def _chart(part: Finding) -> Chart | None:
         return Heatmap("", "offset in columns", "offset in rows", offsets, "mean of the heads", mark=_middle(offsets))
     if isinstance(encoding, QueryTemperature):
         positions = torch.arange(129) * encoding.length // 8
-        return LineChart("", "position", "factor on the query", [Line("", positions, encoding.factors(positions), COLORS[0])])
+        return LineChart(
+            "", "position", "factor on the query", [Line("", positions, encoding.factors(positions), COLORS[0])]
+        )
     if isinstance(encoding, Additive) and encoding.axes:
         return grids.patch_similarity(encoding, None)[0]
     if isinstance(encoding, Additive):

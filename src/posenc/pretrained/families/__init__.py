@@ -96,6 +96,9 @@ def register_family(model_type: str, like: str = "llama", **differences: Any) ->
     def changed(rows: Any) -> Any:
         return rows if isinstance(rows, str) else tuple(_differing(row, differences) for row in rows)
 
+    if all(_reads_defaults(row) for row in old.rows):
+        for row in changed(old.rows):
+            row.read({})  # so that a wrong value is refused now
     variants = tuple((when, changed(rows)) for when, rows in old.variants)
     _REGISTERED[model_type] = replace(old, rows=changed(old.rows), variants=variants, causal=causal, native=False)
 
@@ -127,12 +130,13 @@ def family_from(data: Mapping[str, Any]) -> Family:
     def rows(given: Any) -> Any:
         return given if isinstance(given, str) else tuple(map(row_from, given))
 
-    built = {
+    built: dict[str, Any] = {
         "rows": rows(data.get("rows", ())),
         "towers": tuple(Nested(**tower) for tower in data.get("towers", ())),
         "variants": tuple((when, rows(given)) for when, given in data.get("variants", ())),
     }
-    return Family(**{key: tuple(value) if isinstance(value, list) else value for key, value in data.items()} | built)
+    given: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+    return Family(**given | built)
 
 
 @cache
@@ -152,8 +156,16 @@ def _switch(config: Config, dotted: str, usual: Any) -> Any:
     return config.get(key, usual)
 
 
+def _reads_defaults(row: Kind) -> bool:
+    try:
+        row.read({})
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
 def _differing(row: Kind, differences: Config) -> Kind:
-    changes = {}
+    changes: dict[str, Any] = {}
     for each in fields(row):
         if each.name in differences:
             value, old = differences[each.name], getattr(row, each.name) or Key(None, None)

@@ -18,7 +18,8 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 _ROWS: dict[str, dict[str, Any]] = {
     # Published configs record the length in training, which transformers does not read.
     "bloom": {"trained": ["seq_length", None]},
-    **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5", "longt5")},
+    **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5")},
+    "deepseek_v4": {"remark": "the keys are also the values, so each output is turned back by its own position"},
     "dinov2_with_registers": {"antialias": True},
 }
 

@@ -16,8 +16,8 @@ from posenc.pretrained.kinds.table import verify_loaded
 class Row(Kind):
     tensor: str
     width: Key
-    image: Key | None = None  # its size in pixels, with `patch`
-    patch: Key | None = None
+    image_size: Key | None = None  # in pixels, with `patch_size`
+    patch_size: Key | None = None
     cells: Key | None = None  # or how many a square table has, in a model that resizes it for each image
     side: Key | None = None  # or its height and width
     prefix_tokens: int = 0
@@ -33,7 +33,7 @@ class Row(Kind):
             encoding = Learned(math.prod(shape) + self.suffix_tokens, dim, device="meta")
             scheme, shown = "learned", ("max_length", "dim", "start")
             remarks = (f"its rows are {shape[0]} x {shape[1]} patches, and then the class token",)
-        size = self.image.pair(config) if self.image else None
+        size = self.image_size.pair(config) if self.image_size else None
         return [
             Part(
                 row=self, name=self.name, scheme=scheme, encoding=encoding, shown=shown, unit="pixels",
@@ -45,7 +45,7 @@ class Row(Kind):
         return super().filled(part, stored.flatten(0, -2))  # some keep it as a map
 
     def methods(self, part: Part) -> tuple[str, ...]:
-        return ("interpolate",) if self.image and not self.suffix_tokens else ()
+        return ("interpolate",) if self.image_size and not self.suffix_tokens else ()
 
     @classmethod
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
@@ -53,16 +53,16 @@ class Row(Kind):
             row, grid, size = part.row, part.encoding, request.size
             assert isinstance(row, Row)
             assert isinstance(grid, LearnedGrid)
-            assert row.image is not None
-            assert row.patch is not None
-            for edge in row.patch.pair(change.config):
+            assert row.image_size is not None
+            assert row.patch_size is not None
+            for edge in row.patch_size.pair(change.config):
                 if size % edge:
                     below = max(size // edge, 1) * edge
                     raise ValueError(
                         f"image_size={size} is no whole number of {edge}-pixel patches; try {below} or {below + edge}"
                     )
-            is_list = isinstance(row.image.default, (list, tuple))  # such a type takes no single number
-            row.image.write(change.config, [size, size] if is_list else size)
+            is_list = isinstance(row.image_size.default, (list, tuple))  # such a type takes no single number
+            row.image_size.write(change.config, [size, size] if is_list else size)
             change.tables[str(part.tensor)] = functional.resize_grid(
                 grid.weight.detach(),
                 grid.shape,
@@ -75,8 +75,8 @@ class Row(Kind):
         return verify_loaded(part, tower)
 
     def _shape(self, config: Config) -> tuple[int, int]:
-        if self.image and self.patch:
-            size, patch = self.image.pair(config), self.patch.pair(config)
+        if self.image_size and self.patch_size:
+            size, patch = self.image_size.pair(config), self.patch_size.pair(config)
             return size[0] // patch[0], size[1] // patch[1]
         if self.side:
             return self.side.pair(config)

@@ -12,8 +12,8 @@ class Row(Kind):
     tensor: str  # with a {} for the stage and one for the layer, where each has its own
     heads: Key  # a list, where there are stages
     window: Key | None = None  # without it, the whole image
-    image: Key
-    patch: Key
+    image_size: Key
+    patch_size: Key
     layers: Key | None = None  # a list, where there are stages
     prefix_tokens: int = 0
 
@@ -32,11 +32,13 @@ class Row(Kind):
         return ()
 
     def _part(self, config: Config, place: tuple[int, ...], heads: int) -> Part:
-        size, patch = self.image.pair(config), self.patch.pair(config)
+        size, patch = self.image_size.pair(config), self.patch_size.pair(config)
         shape = self.window.pair(config) if self.window else (size[0] // patch[0], size[1] // patch[1])
         heads = checks.integer(str(self.heads.name), heads, 1)
         bias = GridBias(shape, heads, prefix_tokens=self.prefix_tokens, device="meta")
-        layer = ".".join(f"{word}{index}" for word, index in zip(("stage", "layer")[2 - len(place) :], place, strict=True))
+        layer = ".".join(
+            f"{word}{index}" for word, index in zip(("stage", "layer")[2 - len(place) :], place, strict=True)
+        )
         return Part(
             row=self, name=".".join(filter(None, (self.name, layer))), scheme="grid bias", encoding=bias,
             shown=("shape", "num_heads", "prefix_tokens"), unit="pixels", image_size=size,

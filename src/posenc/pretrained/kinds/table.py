@@ -38,6 +38,7 @@ class Row(Kind):
         reserved, dim = self._reserved(config), self.width.read(config)
         length = self.length.read(config, reserved + 1) - reserved if self.length else None
         start = reserved + self.start
+        found: dict[str, Any]
         if self.sinusoid and (self.sinusoid_key is None or config.get(self.sinusoid_key)):
             found = _SINUSOIDAL | {"encoding": Sinusoidal.preset(self.sinusoid, dim, start=start)}
         else:

@@ -31,6 +31,7 @@ class Row(Rotation):
             f"attention also multiplies its scores by {found.score_factor:.5g}": found.score_factor != 1,
             "only the layers with softmax attention rotate": self.hybrid,
             "text has the same position on every axis": bool(self.sections),
+            str(self.remark): self.remark is not None,
         }
         return [
             Part(

@@ -43,7 +43,7 @@ def lengthen(parts: Sequence[Part], request: Request, change: Change) -> None:
                 f"this model's {part.rule} rule depends on max_position_embeddings, so raising that alone would "
                 "change it; choose another method, with replace_scaling=True"
             )
-        entries.append(old and old.settings)
+        entries.append(None if old is None else old.settings)
     write(config, rows, entries)
 
 

@@ -181,7 +181,9 @@ def _settings(config: Config, row: Rotation, warnings: list[str]) -> dict[str, A
 
 
 def _rule_name(given: dict[str, Any], row: Rotation, warnings: list[str]) -> str:
-    aliases = {"su": "longrope", "yarn": "longrope"} if row.longrope_only else {"mrope": "default"} if row.sections else {}
+    aliases = (
+        {"su": "longrope", "yarn": "longrope"} if row.longrope_only else {"mrope": "default"} if row.sections else {}
+    )
     old = given.pop("type", None)
     new = given.get("rope_type", "default" if old is None else old)
     kind, old_kind = (aliases.get(str(name), name) for name in (new, old))
@@ -189,7 +191,7 @@ def _rule_name(given: dict[str, Any], row: Rotation, warnings: list[str]) -> str
         warnings.append(f"transformers ignores type={old!r} and uses {kind!r}; spell it rope_type")
     if new == "mrope":
         _refuse_unchecked(row, "mrope", "rope_type 'mrope'")
-    return checks.choice("rope_type", kind, ("default", "longrope") if row.longrope_only else RULES)  # type: ignore[no-any-return]
+    return checks.choice("rope_type", kind, ("default", "longrope") if row.longrope_only else RULES)
 
 
 def _check_keys(given: dict[str, Any], kind: str, row: Rotation, warnings: list[str]) -> None:

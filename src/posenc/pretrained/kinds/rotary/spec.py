@@ -38,6 +38,7 @@ class Rotation(Heads):
     length: Key
     unit: Unit = "tokens"
     hybrid: bool = False  # some layers are recurrent or convolutional, and have no queries and keys
+    remark: str | None = None  # what else it does with its angles
 
     # Which channels turn.
     layout: PairLayout = "half"

@@ -1,0 +1,69 @@
+"""The table of families as a whole, and a sample of it against the models that it was derived from."""
+
+import json
+from importlib import resources
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from posenc.pretrained import extend, families, inspect, model_types, patch
+from posenc.pretrained.description import describe
+from tools.families import derive, tiny
+from tools.families.subject import Subject
+
+TABLE = json.loads(resources.files(families).joinpath("table.json").read_bytes())
+#: One for each kind, and for each way in which a type differs from Llama.
+SAMPLE = """cohere deepseek_v3 falcon gemma4_text llama4_text ministral3 phimoe qwen3_5_text qwen2_vl_vision
+    roberta marian mpnet beit clip qwen2_vl""".split()  # noqa: SIM905
+
+
+def test_every_type_of_transformers_is_listed_or_refused_once():
+    assert TABLE["transformers"] == transformers.__version__, "run make families"
+    named = [*TABLE["families"], *(name for names in TABLE["refused"].values() for name in names)]
+    assert sorted(named) == sorted(transformers.CONFIG_MAPPING)
+    assert len(model_types()) >= 350
+
+
+def test_every_listed_type_has_rows_that_its_kinds_can_read():
+    schemes = set()
+    for model_type in model_types():
+        family = families.family(model_type)
+        assert family.rows or family.towers or family.variants
+        try:
+            schemes |= {part.scheme for part in describe({"model_type": model_type}).parts.values()}
+        except (ValueError, TypeError) as error:  # the defaults of a few types cannot run
+            assert any(word in str(error) for word in ("must", "needs", "no position encoding", "add it")), model_type  # noqa: PT017
+    expected = {"rotary", "multi-axis rotary", "none", "temperature", "learned", "sinusoidal", "learned grid"}
+    assert schemes == expected | {"alibi", "t5", "grid bias"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_running_the_model_gives_its_entry(model_type):
+    assert derive(model_type) == TABLE["families"][model_type]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["longformer", "roformer"])
+def test_running_the_model_gives_its_refusal(model_type):
+    with pytest.raises(tiny.Refusal) as refusal:
+        derive(model_type)
+    assert model_type in TABLE["refused"][str(refusal.value)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "llama4_text", "phimoe", "qwen2_vl_text", "smollm3"])
+def test_patching_a_rule_in_gives_what_writing_it_does(model_type, tmp_path):
+    subject = Subject.of({"model_type": model_type}).changed(max_position_embeddings=8, initializer_range=0.2)
+    model, inputs = subject.model, subject.inputs
+    model.save_pretrained(tmp_path / "source")
+    extend(tmp_path / "source", tmp_path / "out", length=32, method="linear")
+    longer = type(model).from_pretrained(tmp_path / "out", attn_implementation="eager")
+    with torch.no_grad():
+        before, expected = model(**inputs)[0], longer(**inputs)[0]
+        assert (before - expected).abs().max() > 0.01
+        assert_close(patch(model)(**inputs)[0], before, atol=1e-3, rtol=0)
+        rule = inspect(tmp_path / "out").parts[0].encoding.scaling
+        assert_close(patch(model, scaling=rule)(**inputs)[0], expected, atol=1e-3, rtol=0)

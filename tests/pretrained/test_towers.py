@@ -1,0 +1,138 @@
+"""Models with several towers or kinds of layer, and the settings that only some types have."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import posenc
+from posenc.pretrained import extend, from_config, inspect, load, plots
+from tests.pretrained import tiny
+
+ORIGINAL = "original_max_position_embeddings"
+
+
+def their_angles(config, name, positions, *layer_type):
+    """From the rotary module of transformers that is called `name`."""
+    theirs = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    module = __import__(type(theirs).__module__.replace("configuration_", "modeling_"), fromlist=[name])
+    return getattr(module, name)(theirs.get_text_config())(torch.zeros(1), positions, *layer_type)
+
+
+def assert_same_angles(ours, theirs, positions):
+    for mine, other in zip(ours.cos_sin(positions, dtype=torch.float32), theirs, strict=True):
+        assert_close(mine, other[0, :, : mine.shape[-1]], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2"])
+def test_latent_attention_turns_the_last_channels_and_scales_its_scores(model_type, tmp_path):
+    rule = {"type": "yarn", "factor": 40, ORIGINAL: 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
+    config = {"model_type": model_type, "qk_rope_head_dim": 32, "qk_nope_head_dim": 96, "rope_scaling": rule}
+    ours, positions = from_config(config), torch.arange(50)
+    assert (ours.head_dim, ours.rotary_dim, ours.channels, ours.layout) == (128, 32, "last", "interleaved")
+    theirs = their_angles(config | {"model_type": "deepseek_v3"}, "DeepseekV3RotaryEmbedding", positions[None])
+    assert_same_angles(ours, theirs, positions)
+    assert from_config(config | {"rope_interleave": False}).layout == "half"
+    tiny.edit(tmp_path, **config)
+    assert inspect(tmp_path).parts[0].remarks == ("attention also multiplies its scores by 1.8739",)
+
+
+def test_phi_moe_has_its_own_attention_factor():
+    factors = torch.linspace(1, 3, 64).tolist()
+    rule = {"type": "longrope", "short_factor": factors, "long_factor": factors, ORIGINAL: 4096}
+    config = {"model_type": "phimoe", "rope_scaling": rule | {"short_mscale": 1.2432, "long_mscale": 1.2432}}
+    ours, positions = from_config(config), torch.arange(50)
+    assert ours.attention_factor == 1.2432
+    assert_same_angles(ours, their_angles(config, "PhimoeRotaryEmbedding", positions[None]), positions)
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (
+            {
+                "model_type": "qwen2_vl",
+                "rope_theta": 300,
+                "rope_scaling": {"type": "mrope", "mrope_section": [8, 28, 28]},
+            },
+            "Qwen2VLRotaryEmbedding",
+        ),
+        (
+            {"model_type": "qwen3_vl", "text_config": {"rope_parameters": {"mrope_section": [32, 20, 12]}}},
+            "Qwen3VLTextRotaryEmbedding",
+        ),
+    ],
+)
+def test_time_height_and_width(config, name):
+    positions = torch.randint(50, (20, 3))
+    assert_same_angles(from_config(config, part="text"), their_angles(config, name, positions.T[:, None]), positions)
+
+
+def test_inspect_shows_every_tower_and_kind_of_layer(cli, tmp_path):
+    tiny.edit(tmp_path, model_type="llama4", text_config={"num_hidden_layers": 8})
+    found = inspect(tmp_path)
+    assert [(part.name, part.scheme) for part in found.parts] == [
+        ("text.rope", "rotary"),
+        ("text.nope", "temperature"),
+        ("vision.rope", "multi-axis rotary"),
+        ("vision.table", "learned"),
+    ]
+    status, out, _ = cli("inspect", tmp_path)
+    assert status == 0
+    assert "in place of the rotation in layers 3, 7" in out
+    assert "images of any size" in out
+
+
+def test_a_tower_that_is_not_understood_is_named_and_the_rest_is_shown(tmp_path):
+    tiny.edit(tmp_path, model_type="llava", text_config={}, vision_config={"model_type": "convnext"})
+    found = inspect(tmp_path)
+    assert [part.scheme for part in found.parts] == ["rotary"]
+    assert found.warnings[0].startswith("the vision model is not described: vision model_type 'convnext' is not")
+
+
+@pytest.fixture
+def clip(tmp_path):
+    layers = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    text = layers | {"vocab_size": 32, "max_position_embeddings": 17, "bos_token_id": 0, "eos_token_id": 2}
+    config = transformers.CLIPConfig(text_config=text, vision_config=layers | {"image_size": 16, "patch_size": 4})
+    model = transformers.CLIPModel(config)
+    model.save_pretrained(tmp_path / "clip")
+    return model, tmp_path / "clip"
+
+
+def test_each_tower_gets_its_own_table_though_they_have_one_shape(clip):
+    model, folder = clip
+    for part in "text", "vision":
+        theirs = getattr(model, f"{part}_model").embeddings.position_embedding.weight
+        assert torch.equal(load(folder, part=part).weight, theirs)
+
+
+def test_extend_lengthens_the_text_tower_alone(clip, tmp_path):
+    model, folder = clip
+    done = extend(folder, tmp_path / "out", length=40)
+    assert done.proof == "reloaded as CLIPModel and run on 40 tokens; its weights loaded, with the intended table"
+    assert "only the text model is longer" in done.notes
+    longer = transformers.CLIPModel.from_pretrained(tmp_path / "out")
+    assert len(longer.text_model.embeddings.position_embedding.weight) == 40
+    assert_close(longer.vision_model.state_dict(), model.vision_model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_bias_for_each_layer_and_a_picture_of_some(tmp_path):
+    config = transformers.SwinConfig(image_size=16, embed_dim=4, depths=[5, 5], num_heads=[1, 2], window_size=2)
+    model = transformers.SwinModel(config)
+    tables = [weight for name, weight in model.named_parameters() if name.endswith("relative_position_bias_table")]
+    torch.nn.init.normal_(tables[6])
+    model.save_pretrained(tmp_path)
+    bias = load(tmp_path, part="stage1.layer1")
+    assert isinstance(bias, posenc.GridBias)
+    assert torch.equal(bias.weight, tables[6])
+    titles = [axes.get_title() for axes in plots.encodings(inspect(tmp_path)).axes if axes.get_title()]
+    assert (len(titles), titles[0], titles[-1]) == (8, "stage0.layer0: grid bias", "stage1.layer4: grid bias")
+
+
+@pytest.mark.parametrize(("model_type", "lines"), [("qwen2_vl", [3, 2]), ("llama4_text", [2, 1]), ("smollm3", [2])])
+def test_pictures(model_type, lines, tmp_path):
+    tiny.edit(tmp_path, model_type=model_type)
+    assert [len(axes.lines) for axes in plots.encodings(inspect(tmp_path)).axes] == lines
