@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import transformers
 
-from posenc.pretrained import extend, from_config
+from posenc.pretrained import extend
 from posenc.pretrained.engines import ENGINES
 from tests.engines import small, worker
 
@@ -83,11 +83,6 @@ def extensions(source):
 
 @pytest.mark.parametrize(("engine", "model_type"), CASES)
 def test_small_model(engine, model_type, run, tmp_path):
-    try:
-        from_config({"model_type": model_type})
-    except ValueError as error:
-        if "unknown model_type" in str(error):
-            pytest.skip("posenc does not list this type")
     small.save(tmp_path / "source", model_type)
     written = list(extensions(tmp_path / "source"))
     assert written

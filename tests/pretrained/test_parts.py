@@ -84,13 +84,17 @@ def test_a_config_that_is_not_understood_is_an_error(config, message):
         ("modernbert", {"part": "encoder"}, "choose from full_attention, sliding_attention"),
         ("clip", {}, "pass part='text' or part='vision'"),
         ("llama4", {"part": "text"}, "pass part='text.rope' or part='text.nope'"),
-        ("gemma4", {"part": "vision"}, "the vision model is not described: .*none of our rotations"),
         ("llama", {"part": "encoder"}, "leave part out"),
     ],
 )
 def test_choosing_among_several(model_type, options, message):
     with pytest.raises(ValueError, match=message):
         from_config({"model_type": model_type}, **options)
+
+
+def test_a_tower_that_is_not_described_says_why():
+    with pytest.raises(ValueError, match=r"the vision model is not described: .*none of our rotations"):
+        from_config({"model_type": "gemma4", "vision_config": {}}, part="vision")
 
 
 def test_a_layer_type_may_be_named_where_all_rotate_alike():

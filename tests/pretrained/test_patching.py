@@ -25,6 +25,7 @@ def test_same_output_by_our_rotation_and_back_again(model_type, monkeypatch):
     monkeypatch.setattr(posenc.functional, "rotate", lambda *a, **k: rotations.append(1) or rotate(*a, **k))
 
     assert patch(model) is model
+    rotations.clear()  # those of its own check
     assert_close(run(model), before, atol=1e-4, rtol=0)
     assert len(rotations) == 2 * model.config.num_hidden_layers
     assert list(model.state_dict()) == keys

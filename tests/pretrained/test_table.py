@@ -1,6 +1,9 @@
 """The table of families as a whole, and a sample of it against the models that it was derived from."""
 
 import json
+import re
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -34,7 +37,7 @@ def test_every_listed_type_has_rows_that_its_kinds_can_read():
         try:
             schemes |= {part.scheme for part in describe({"model_type": model_type}).parts.values()}
         except (ValueError, TypeError) as error:  # the defaults of a few types cannot run
-            assert any(word in str(error) for word in ("must", "needs", "no position encoding", "add it")), model_type  # noqa: PT017
+            assert re.search("must|needs|no position encoding|add it|make it even", str(error)), model_type  # noqa: PT017
     expected = {"rotary", "multi-axis rotary", "none", "temperature", "learned", "sinusoidal", "learned grid"}
     assert schemes == expected | {"alibi", "t5", "grid bias"}
 
@@ -51,6 +54,52 @@ def test_running_the_model_gives_its_refusal(model_type):
     with pytest.raises(tiny.Refusal) as refusal:
         derive(model_type)
     assert model_type in TABLE["refused"][str(refusal.value)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [
+        ("bamba", "yarn"),  # its config holds an infinity
+        ("granite_swa", "ntk"),  # it repeats the base for each layer
+        ("laguna", "yarn"),  # it has settings for a type of layer that it lacks
+        ("ergo", "extrapolate"),  # its full layers have no settings
+        ("clap_text_model", "append"),  # it stores a type for each row of its table
+    ],
+)
+def test_what_transformers_saves_can_be_extended(model_type, method, tmp_path):
+    Subject.of({"model_type": model_type}).changed(max_position_embeddings=32).model.save_pretrained(
+        tmp_path / "source"
+    )
+    proof = extend(tmp_path / "source", tmp_path / "out", length=64, method=method).proof
+    assert "run on 64 tokens; its weights loaded, with the intended" in proof
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "granite_swa", "layer_rope_theta": [1e4, 5e5]}, "gives some layers another base"),
+        (
+            {"model_type": "molmo2_text", "rope_scaling_layers": [1], "rope_scaling": {"type": "linear", "factor": 2}},
+            "scales only some layers",
+        ),
+    ],
+)
+def test_layers_that_turn_otherwise_than_the_rest_are_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        describe(config)
+
+
+def test_describing_a_table_does_not_load_the_compiler():
+    types = "bert", "vit", "t5", "swin"
+    lines = [f"describe(dict(model_type={model_type!r}))" for model_type in types]
+    program = [
+        "import sys",
+        f"from {describe.__module__} import describe",
+        *lines,
+        "print('torch._dynamo' in sys.modules)",
+    ]
+    assert subprocess.check_output([sys.executable, "-c", "\n".join(program)], text=True) == "False\n"
 
 
 @pytest.mark.slow

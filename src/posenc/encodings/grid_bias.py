@@ -102,7 +102,8 @@ class GridBias(GridBiasBase):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        if not self.weight.is_meta:
+            nn.init.normal_(self.weight, std=INIT_STD)
 
     @classmethod
     def from_weight(cls, table: Tensor, shape: Sequence[int], *, prefix_tokens: int | None = None) -> "GridBias":

@@ -58,9 +58,11 @@ class Learned(Additive):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        if self.weight.is_meta:  # it has no values, and drawing them there makes torch load its compiler
+            return
         if self.init == "normal":
             nn.init.normal_(self.weight, std=INIT_STD)
-        elif not self.weight.is_meta:
+        else:
             weight = self.weight.detach()
             waves = functional.Waves(self.dim)
             table = functional.sinusoid_table(self.max_length, waves, dtype=weight.dtype, device=weight.device)

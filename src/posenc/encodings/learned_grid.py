@@ -51,7 +51,8 @@ class LearnedGrid(Additive):
 
     def reset_parameters(self) -> None:
         for weight in self.parameters():
-            nn.init.normal_(weight, std=INIT_STD)
+            if not weight.is_meta:
+                nn.init.normal_(weight, std=INIT_STD)
 
     @staticmethod
     def from_weight(weight: Tensor, shape: Sequence[int], *, prefix_tokens: int = 0) -> "LearnedGrid":

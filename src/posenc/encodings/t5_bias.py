@@ -46,7 +46,8 @@ class T5Bias(RelativeBias):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        if not self.weight.is_meta:
+            nn.init.normal_(self.weight, std=INIT_STD)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         return functional.t5_bias(distances, self.weight.to(dtype), self.get_constant("_buckets", distances.device))

@@ -1,5 +1,6 @@
 """From a config to its encodings: one for each tower, stack or type of layer that has its own."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -120,11 +121,11 @@ def warnings_of(tower: Tower) -> list[str]:
 
 
 def settings_of(tower: Tower, config: dict[str, Any]) -> dict[str, Any]:
-    """The object inside a copy of the whole config that holds this tower's settings, ready to be edited."""
-    for key in tower.path[:-1]:
-        config[key] = config = dict(config.get(key) or {})
-    if tower.path:
-        config[tower.path[-1]] = config = dict(tower.config)
+    """The object inside a deep copy of the whole config that holds this tower's settings, ready to be edited."""
+    for key in tower.path:
+        if config.get(key) is None:
+            config[key] = copy.deepcopy(dict(tower.config)) if key == tower.path[-1] else {}
+        config = config[key]
     return config
 
 

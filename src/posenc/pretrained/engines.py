@@ -199,7 +199,7 @@ def _judge(engine: str, model_type: str, config: Mapping[str, Any], length: int)
 def _rule(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the layers that see the whole input, with a `rope_type` as `Engine.types` names it."""
     new = config.get("rope_parameters") or {}
-    rule = {**new.get("full_attention", new), **(config.get("rope_scaling") or {})}
+    rule = {**(new.get("full_attention", new) or {}), **(config.get("rope_scaling") or {})}
     bases = (config.get(key) for key in ("rope_theta", "rotary_emb_base", "global_rope_theta"))
     base = rule.get("rope_theta") or next(filter(None, bases), _USUAL_BASE)
     kind = rule.get("rope_type", rule.get("type", "default"))

@@ -216,10 +216,10 @@ def _replacements(source: Checkpoint, change: Change) -> tuple[dict[str, Tensor]
     tensors, growth = {}, {"total_size": 0, "total_parameters": 0}
     for name, table in change.tables.items():
         new: dict[str, Any] = {name: table}
-        # Older checkpoints store 0, 1, 2, … beside the table, and older loaders insist that the two agree.
-        ids = name.replace("position_embeddings.weight", "position_ids")
-        if ids != name and ids in source.tensors:
-            new[ids] = torch.arange(len(table))
+        # Some checkpoints store an id and a type for each row beside the table, and loaders insist that they agree.
+        prefix = name.rpartition("position_embedding")[0]
+        beside = {"position_ids": torch.arange(len(table)), "token_type_ids": torch.zeros(len(table))}
+        new |= {prefix + key: values for key, values in beside.items() if prefix + key in source.tensors}
         for key, values in new.items():
             old = source.tensor(key)
             tensors[key] = values.reshape((1,) * (old.ndim - values.ndim) + values.shape).to(old.dtype).contiguous()

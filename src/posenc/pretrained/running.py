@@ -1,6 +1,5 @@
 """Loading a checkpoint into transformers and running it, quietly and with none of its own code."""
 
-import copy
 import json
 import re
 import shutil
@@ -63,7 +62,7 @@ def load_network(
     """
     with transformers_doing("load the model") as transformers:
         # An attention or experts implementation may name a kernel to download and run.
-        settings = {key: value for key, value in copy.deepcopy(config).items() if not key.endswith("_implementation")}
+        settings = {key: value for key, value in _decoded(config).items() if not key.endswith("_implementation")}
         network, info = getattr(transformers, class_name).from_pretrained(
             folder,
             config=transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings),
@@ -84,6 +83,11 @@ def load_network(
     missing = sorted(info["missing_keys"])
     _check_loaded(network, missing, sorted(info["unexpected_keys"]))
     return network.eval(), missing
+
+
+def _decoded(config: Config) -> Any:
+    """A deep copy, with each `{"__float__": "Infinity"}` that transformers writes as the number it stands for."""
+    return json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
 def _check_loaded(network: Any, missing: list[str], unused: list[str]) -> None:

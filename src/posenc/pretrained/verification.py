@@ -39,7 +39,8 @@ def run(folder: Path, size: int, device: torch.device, report: ProgressCallback)
             out = _run_text(network, tower, model, size, report)
         else:
             out = network(pixel_values=pixels.to(device, network.dtype))[0]
-    if not out.isfinite().all():
+    outputs = out if isinstance(out, (tuple, list)) else [out]  # a backbone gives one for each stage
+    if not all(each.isfinite().all() for each in outputs):
         raise ValueError(f"the result gives NaN or infinity on {done}, so nothing was written; check the source")
     report(_TASK, size, size)
     return f"reloaded as {type(network).__name__} and run on {done}; its weights loaded{compared}"

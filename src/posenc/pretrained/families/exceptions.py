@@ -6,12 +6,15 @@ from typing import Any
 #: Types that transformers lacks, and whose own code is that of another.
 LIKE = {"kimi_k2": "deepseek_v3"}
 
+_LAYER_BASES = ("granite_swa", "granitemoe_swa", "muse_glimmer_text")
 _FAMILIES: dict[str, dict[str, Any]] = {
     # Keys that their original code read, and that transformers does not.
     "gptj": {"ignores": {"rotary": True}},
     "mpt": {"switches": {"attn_config.alibi": True}, "ignores": {"attn_config.alibi_bias_max": 8}},
     # Programs call from_config on these without a part.
     **{model_type: {"text_first": True} for model_type in ("gemma3", "llava", "llava_next", "mistral3")},
+    # Lists with an entry for each layer, which their rows read.
+    **{model_type: {"switches": {}} for model_type in (*_LAYER_BASES, "molmo2_text")},
     # Their published configs are flat.
     **{model_type: {"flat_is_old": True} for model_type in ("glm4v", "glm4v_moe")},
 }
@@ -19,11 +22,15 @@ _ROWS: dict[str, dict[str, Any]] = {
     # Published configs record the length in training, which transformers does not read.
     "bloom": {"trained": ["seq_length", None]},
     **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5")},
+    **{model_type: {"layer_bases": "layer_rope_theta"} for model_type in _LAYER_BASES},
+    "molmo2_text": {"scaled_layers": "rope_scaling_layers"},
     "deepseek_v4": {"remark": "the keys are also the values, so each output is turned back by its own position"},
     "dinov2_with_registers": {"antialias": True},
 }
 
 
 def applied(model_type: str, derived: Mapping[str, Any]) -> dict[str, Any]:
-    rows = [row | _ROWS.get(model_type, {}) for row in derived.get("rows", ())]
+    """`_ROWS` changes the rows of the same kind as the first."""
+    rows = derived.get("rows", ())
+    rows = [row | _ROWS.get(model_type, {}) if row["kind"] == rows[0]["kind"] else row for row in rows]
     return {**derived, "rows": rows, **_FAMILIES.get(model_type, {})}

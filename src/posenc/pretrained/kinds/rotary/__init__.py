@@ -31,6 +31,7 @@ class Row(Rotation):
             f"attention also multiplies its scores by {found.score_factor:.5g}": found.score_factor != 1,
             "only the layers with softmax attention rotate": self.hybrid,
             "text has the same position on every axis": bool(self.sections),
+            f"the layers with 0 in {self.layer_bases} do not rotate": 0 in (config.get(self.layer_bases or "") or ()),
             str(self.remark): self.remark is not None,
         }
         return [
@@ -53,7 +54,12 @@ class Row(Rotation):
     def keys(self) -> set[str]:
         if self.rotary_dim is not None:
             return super().keys()
-        outer = (self.base_key, self.fraction_key, "rope_scaling" if self.takes_rope_scaling else None)
+        outer: tuple[str | None, ...] = (
+            self.base_key,
+            self.fraction_key,
+            "rope_scaling" if self.takes_rope_scaling else None,
+        )
+        outer += (self.layer_bases, self.scaled_layers)
         return super().keys() | {"rope_parameters", *filter(None, outer)}
 
     def methods(self, part: Part) -> tuple[str, ...]:
@@ -63,12 +69,19 @@ class Row(Rotation):
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
         lengthening.lengthen(parts, request, change)
 
+    def is_used(self, tower: nn.Module) -> bool:
+        """A config may have an entry for a type of layer that its model lacks."""
+        kinds = [getattr(module, "layer_types", None) for _, _, module in angles.rotary_modules(tower)]
+        return self.layer_type is None or not all(kinds) or any(self.layer_type in each for each in filter(None, kinds))
+
     def verify(self, part: Part, tower: nn.Module) -> str | None:
         """transformers passes over what it does not understand in a config, so see what it made of this one."""
         rotary: Any = part.encoding
-        if part.length is None:
+        if part.length is None or not self.is_used(tower):
             return None
         modules = [module for _, _, module in angles.rotary_modules(tower)]
+        if self.scaled_layers and part.rule:  # it keeps a second module for the layers that are not scaled
+            modules = [module for module in modules if getattr(module, "rope_type", None) != "default"]
         errors = (
             angles.difference(module, rotary, self.layer_type, self.angles, length)
             for module in modules
@@ -82,7 +95,9 @@ class Row(Rotation):
     def patch(
         cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, length: int | None
     ) -> Callable[[], None]:
-        return patching.plan([part for part in parts if part.scheme != "none"], tower, scaling, length)
+        rows: list[Any] = [part.row for part in parts]
+        used = [part for part, row in zip(parts, rows, strict=True) if part.scheme != "none" and row.is_used(tower)]
+        return patching.plan(used, tower, scaling, length)
 
     @classmethod
     def unpatch(cls, model: nn.Module) -> None:

@@ -70,6 +70,10 @@ def write(config: dict[str, Any], rows: list[Rotation], entries: list[dict[str, 
         config.pop(key, None)
     if "rope_scaling" in config:
         config["rope_scaling"] = None  # mlx-lm needs the key for some models, even without a rule
+    if first.layer_bases and config.get(first.layer_bases):
+        config[first.layer_bases] = [base and lead["rope_theta"] for base in config[first.layer_bases]]
+    if first.scaled_layers:
+        config.pop(first.scaled_layers, None)  # without it, every layer is scaled
     if first.needs_head_dim or model_type in _NEED_HEAD_DIM:
         config["head_dim"] = first.head_width(config)
     if ORIGINAL in lead and (ORIGINAL in config or first.original_length):

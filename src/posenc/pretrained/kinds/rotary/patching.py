@@ -8,7 +8,7 @@ source file. Replacing that function would change every model of the class. So e
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -114,11 +114,10 @@ def _mismatch(config: Any, cause: str) -> ValueError:
 
 @cache
 def _rotation(operands: int, layout: Any, channels: Any, heads_last: bool) -> Callable[..., Any]:
-    turn = partial(functional.rotate, layout=layout, channels=channels)
-
     def one(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 2 if heads_last else 1) -> Tensor:
         """GPT-J calls these two sin and cos, but passes them on in the order that `Angles` gave."""
-        return turn(x, cos, sin, seq_dim=3 - unsqueeze_dim)  # that argument is the axis of the heads
+        seq_dim = 3 - unsqueeze_dim  # that argument is the axis of the heads
+        return functional.rotate(x, cos, sin, layout=layout, channels=channels, seq_dim=seq_dim)
 
     def both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
         return one(q, cos, sin, unsqueeze_dim), one(k, cos, sin, unsqueeze_dim)

@@ -59,6 +59,7 @@ def read(config: Config, row: Rotation) -> Reading:
         rule = None
     else:
         rule = rule_of(settings, limit, fraction)
+    _check_layers(config, row, base, rule)
     rotary = build(
         row,
         width + (row.unrotated.read(config, 0) if row.unrotated else 0),
@@ -74,6 +75,15 @@ def read(config: Config, row: Rotation) -> Reading:
     if isinstance(rule, (scaling.YaRN, scaling.DynamicNTK)):  # these reach past max_position_embeddings by design
         limit = max(limit, round(trained * rule.factor))
     return Reading(rotary, limit, max(trained, 1), settings, warnings, _score_factor(settings, row, rule))
+
+
+def _check_layers(config: Config, row: Rotation, base: float, rule: scaling.Scaling | None) -> None:
+    """Refuse a config in which single layers turn otherwise than the rest."""
+    bases, scaled = (config.get(key) if key else None for key in (row.layer_bases, row.scaled_layers))
+    if bases is not None and any(each not in (0, base) for each in checks.sequence(str(row.layer_bases), bases)):
+        raise ValueError(f"{row.layer_bases} gives some layers another base than {base}; posenc has not checked that")
+    if scaled is not None and rule is not None and scaled != list(range(config.get("num_hidden_layers", 0))):
+        raise ValueError(f"{row.scaled_layers} scales only some layers; posenc has not checked that")
 
 
 def build(row: Rotation, head_dim: int, sections: Any, **options: Any) -> Rotary | MultiAxisRotary:

@@ -59,6 +59,8 @@ class Rotation(Heads):
     fills_entry: bool = True  # a missing entry takes the defaults; otherwise such layers are absent, or do not rotate
     takes_rope_scaling: bool = True
     original_length: int | None = None  # the default of a top-level original_max_position_embeddings
+    layer_bases: str | None = None  # a list with the base again for each layer, or 0 where that does not rotate
+    scaled_layers: str | None = None  # a list of the layers that follow the rule
     kept: tuple[str, ...] = ()  # keys of an entry that do not change the frequencies
 
     # Which rules it takes.
