@@ -6,7 +6,8 @@ import pytest
 import transformers
 from torch.testing import assert_close
 
-from posenc.pretrained import engines, extend, load
+import posenc
+from posenc.pretrained import engines, extend, inspect, load
 from tests.pretrained import tiny
 
 LIMIT, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
@@ -120,7 +121,7 @@ def test_linear_is_counted_once_where_it_is_written_for_the_engine(engine):
     linear = config("linear")
     assert "counts the factor twice and takes 32,768 tokens" in judge(engine, "llama", linear)[1]
     engines.prepare(engine, "llama", "linear", linear, 8192)
-    assert linear == config("linear") | {LIMIT: 2048}
+    assert linear == config("linear") | {LIMIT: 2048, "posenc_unscaled_limit": True}
     assert judge(engine, "llama", linear) == (True, "")
     assert "stops at 2,048 tokens" in judge("llama.cpp", "llama", linear)[1]
 
@@ -238,3 +239,12 @@ def test_a_null_rope_scaling_stays(source, out):
     tiny.edit(source, rope_scaling=None)
     extend(source, out, length=40, method="ntk")
     assert tiny.read(out)["rope_scaling"] is None
+
+
+def test_a_limit_written_for_vllm_is_read_back_as_it_was_meant(tmp_path):
+    tiny.save(tmp_path / "source", "llama")
+    extend(tmp_path / "source", tmp_path / "linear", length=64, method="linear", engine="vllm", check=False)
+    found = inspect(tmp_path / "linear")
+    assert (found.parts[0].length, found.parts[0].trained_length, found.warnings) == (64, 16, [])
+    extend(tmp_path / "linear", tmp_path / "yarn", length=128, replace_scaling=True, check=False)
+    assert inspect(tmp_path / "yarn").parts[0].encoding.scaling == posenc.scaling.YaRN(8, 16)

@@ -60,7 +60,7 @@ def test_a_registered_type_serves_inside_another_and_in_a_checkpoint(tmp_path):
         (None, {}, "model_type must be a name"),
         ("mine", {"like": "lama"}, "unknown like 'lama'"),
         ("mine", {"layuot": "half"}, "no 'layuot' to differ in; it has .*layout"),
-        ("mine", {"layout": "pairs"}, "unknown layout 'pairs'"),
+        ("mine", {"layout": "pairs"}, "layout cannot be 'pairs'"),
         ("mine", {"causal": "yes"}, "causal must be"),
     ],
 )
@@ -83,3 +83,11 @@ def test_a_new_kind_is_one_module_and_a_row(tmp_path, monkeypatch):
     assert plots.encodings(inspect(source)).axes[0].get_title() == "ramp"
     extend(source, tmp_path / "out", length=64, check=False)
     assert [(part.scheme, part.length) for part in inspect(tmp_path / "out").parts] == [("ramp", 64)]
+
+
+@pytest.mark.parametrize(
+    "difference", [{"length": None}, {"base_key": 5e5}, {"angles": "x"}, {"heads": None, "head_dim": None}]
+)
+def test_a_difference_of_the_wrong_type_is_refused(difference):
+    with pytest.raises(ValueError, match=next(iter(difference))):
+        register_family("odd", like="llama", **difference)

@@ -37,7 +37,7 @@ def test_every_listed_type_has_rows_that_its_kinds_can_read():
         try:
             schemes |= {part.scheme for part in describe({"model_type": model_type}).parts.values()}
         except (ValueError, TypeError) as error:  # the defaults of a few types cannot run
-            assert re.search("must|needs|no position encoding|add it|make it even", str(error)), model_type  # noqa: PT017
+            assert re.search("must|needs|no position encoding|add it|rotated width", str(error)), model_type  # noqa: PT017
     expected = {"rotary", "multi-axis rotary", "none", "temperature", "learned", "sinusoidal", "learned grid"}
     assert schemes == expected | {"alibi", "t5", "grid bias"}
 

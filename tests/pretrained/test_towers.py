@@ -136,3 +136,27 @@ def test_a_bias_for_each_layer_and_a_picture_of_some(tmp_path):
 def test_pictures(model_type, lines, tmp_path):
     tiny.edit(tmp_path, model_type=model_type)
     assert [len(axes.lines) for axes in plots.encodings(inspect(tmp_path)).axes] == lines
+
+
+def test_clips_older_spelling_overrules_the_newer():
+    config = {"model_type": "clip", "text_config": {}, "text_config_dict": {"max_position_embeddings": 248}}
+    theirs = transformers.CLIPConfig.from_dict(dict(config)).text_config.max_position_embeddings
+    assert from_config(config, part="text").max_length == theirs == 248
+
+
+@pytest.mark.parametrize(
+    ("kind", "encoder", "decoder"), [("EncoderDecoder", "bert", "bert"), ("VisionEncoderDecoder", "vit", "gpt2")]
+)
+def test_extend_lengthens_the_decoder_of_a_pair(kind, encoder, decoder, tmp_path):
+    halves = [transformers.AutoConfig.for_model(**tiny.raw(model_type)) for model_type in (encoder, decoder)]
+    config = getattr(transformers, f"{kind}Config").from_encoder_decoder_configs(*halves)
+    getattr(transformers, f"{kind}Model")(config).save_pretrained(tmp_path / "source")
+    assert "run on 64 tokens" in extend(tmp_path / "source", tmp_path / "out", length=64).proof
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").decoder.max_position_embeddings == 64
+
+
+def test_a_flat_config_that_transformers_ignores_is_not_extended(tmp_path):
+    tiny.save(tmp_path, "llama")
+    tiny.edit(tmp_path, model_type="glm4v", head_dim=64, hidden_size=192)
+    with pytest.raises(ValueError, match="move them into a text_config"):
+        extend(tmp_path, tmp_path.with_name(tmp_path.name + "-out"), length=2**20, check=False)

@@ -134,7 +134,9 @@ def _position_keys(config: Config) -> Iterator[str]:
 
 
 def _inner(outer_type: str, family: Family, nested: Nested, config: Config) -> Model | None:
-    given, is_first = config.get(nested.key), nested is family.towers[0]
+    if config.get(f"{nested.key}_dict") is not None:  # CLIP's older spelling, which overrules the other
+        nested = replace(nested, key=f"{nested.key}_dict")
+    given, is_first = config.get(nested.key), nested.name == family.towers[0].name
     is_flat = given is None and (nested.flat or (family.flat_is_old and is_first))
     if not isinstance(given, Mapping) and (given is not None or (family.text_first and is_first)):
         raise ValueError(f"a {outer_type} config needs a {nested.key} object, but has {checks.describe(given)}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from posenc import checks
+from posenc.pretrained.keys import UNSCALED_LIMIT
 
 _ORIGINAL = "original_max_position_embeddings"
 _LIMIT = "max_position_embeddings"
@@ -139,9 +140,12 @@ ENGINES = {
 }
 
 
-def verdicts(model_type: str, config: Mapping[str, Any], length: int) -> list[Verdict]:
+def verdicts(model_type: str, config: Mapping[str, Any], length: int, *, is_native: bool = True) -> list[Verdict]:
     """One for each engine, on a config that is meant to take `length` tokens."""
-    return [Verdict(name, row.version, *_judge(name, model_type, config, length)) for name, row in ENGINES.items()]
+    found = {name: _judge(name, model_type, config, length) for name in ENGINES}
+    if not is_native:
+        found["transformers"] = None, f"{model_type} is not one of its own types"
+    return [Verdict(name, row.version, *found[name]) for name, row in ENGINES.items()]
 
 
 def prepare(engine: str, model_type: str, method: str, config: dict[str, Any], length: int) -> list[str]:
@@ -155,6 +159,7 @@ def prepare(engine: str, model_type: str, method: str, config: dict[str, Any], l
             if factor != 1 or (config.get(key) or 0) < limit:
                 config[key] = limit
         if factor != 1:
+            config[UNSCALED_LIMIT] = True
             notes.append(f"{_LIMIT} is written as {limit:,}, since {engine} multiplies it by the factor")
     honoured, reason = _judge(engine, model_type, config, length)
     if honoured is None:
@@ -164,6 +169,8 @@ def prepare(engine: str, model_type: str, method: str, config: dict[str, Any], l
         fails = {method, "yarn"} if _yarn_fault(engine, model_type, rule) else {method}
         others = [name for name in row.rules(model_type) if name in _METHODS and name not in fails]
         remedy = f"use method={others[0]!r}" if others else "no other method works there, so leave engine= out"
+        if others and method == "extrapolate" and rule["rope_type"] not in ("plain", "ntk"):
+            remedy += " with replace_scaling=True"
         raise ValueError(f"{engine} {row.version} would not honour {method}: it {reason}; {remedy}")
     return notes
 

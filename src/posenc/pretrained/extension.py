@@ -122,7 +122,7 @@ def extend(
     settings = settings_of(found.main, change.config)
     if engine is not None:
         notes += engines.prepare(engine, found.main.model_type, method, settings, size)
-    verdicts = engines.verdicts(found.main.model_type, settings, size)
+    verdicts = engines.verdicts(found.main.model_type, settings, size, is_native=check or found.family.native)
     # The code that auto_map names is not copied.
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
@@ -148,6 +148,8 @@ def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
         raise ValueError(
             f"{source.name} has more than its image encoder, and the rest may depend on the size of images"
         )
+    if model.family.flat_is_old and not model.main.path:
+        raise ValueError(f"transformers 5 ignores the settings of {source.name}; move them into a text_config object")
     if not model.family.native and source.config.get("auto_map"):
         raise ValueError(
             f"{source.name} needs the code that auto_map names, which extend neither copies nor runs; "

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from posenc import checks
 
 Config = Mapping[str, Any]
+#: `extend` sets it where it writes the length before a linear rule, for an engine that multiplies that by the factor.
+UNSCALED_LIMIT = "posenc_unscaled_limit"
 
 
 class Key(NamedTuple):
@@ -38,7 +40,7 @@ class Key(NamedTuple):
 
 
 def is_position_key(key: str) -> bool:
-    return re.search(r"(^|_)(rope|rotary|alibi)(_|$)", key) is not None
+    return re.search(r"(^|_)(rope|rotary|alibi|dual_chunk)(_|$)", key) is not None
 
 
 def lookup(config: Config, dotted: str, default: Any = None) -> Any:

@@ -47,10 +47,16 @@ def transformers_doing(what: str) -> Iterator[Any]:
 def language_model_class(model_type: str) -> str:
     """The Auto class that gives the whole model with its head."""
     with transformers_doing("find the model's class") as transformers:
-        config = transformers.CONFIG_MAPPING[model_type]
+        config = _config_class(transformers, model_type)
         if config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return "AutoModelForImageTextToText"
         return "AutoModelForCausalLM" if config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else "AutoModelForSeq2SeqLM"
+
+
+def _config_class(transformers: Any, model_type: str) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"it has no class for {model_type}; register yours with AutoConfig and AutoModel")
+    return transformers.CONFIG_MAPPING[model_type]
 
 
 def load_network(
@@ -61,11 +67,9 @@ def load_network(
     Those can only be a head's, or harmless: a base model that would run on random weights is an error.
     """
     with transformers_doing("load the model") as transformers:
-        # An attention or experts implementation may name a kernel to download and run.
-        settings = {key: value for key, value in _decoded(config).items() if not key.endswith("_implementation")}
         network, info = getattr(transformers, class_name).from_pretrained(
             folder,
-            config=transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings),
+            config=_config_class(transformers, config["model_type"]).from_dict(_settings(config)),
             generation_config=transformers.GenerationConfig(),  # or it may read the folder's config.json for one
             dtype=dtype,
             use_safetensors=True,
@@ -85,9 +89,16 @@ def load_network(
     return network.eval(), missing
 
 
-def _decoded(config: Config) -> Any:
-    """A deep copy, with each `{"__float__": "Infinity"}` that transformers writes as the number it stands for."""
-    return json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
+def _settings(config: Config) -> Any:
+    """A deep copy for transformers to read."""
+
+    def decoded(found: dict[str, Any]) -> Any:
+        if "__float__" in found:  # as transformers writes an infinity
+            return float(found["__float__"])
+        # An attention or experts implementation may name a kernel to download and run.
+        return {key: value for key, value in found.items() if not key.endswith("_implementation")}
+
+    return json.loads(json.dumps(config), object_hook=decoded)
 
 
 def _check_loaded(network: Any, missing: list[str], unused: list[str]) -> None:

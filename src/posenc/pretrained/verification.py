@@ -57,6 +57,8 @@ def _class_name(checkpoint: Checkpoint, model: Model) -> str:
 
 
 def _main_tower(network: Any, model: Model) -> Any:
+    if model.main.path and isinstance(named := getattr(network, model.main.path[-1], None), torch.nn.Module):
+        return named  # such as the decoder, whose encoder may be of the same type
     found = [module for module in towers(network) if module.config.model_type == model.main.model_type]
     return found[0] if found and model.family.towers else network
 
@@ -95,6 +97,8 @@ def _run_text(network: Any, tower: Any, model: Model, length: int, report: Progr
     config, device = network.config.get_text_config(), network.device
     # Padding takes no position in some models, so a token that is not padding reaches the last one.
     ids = torch.full((length,), 4 if getattr(config, "pad_token_id", None) == 3 else 3, device=device)
+    if model.family.towers and network.config.is_encoder_decoder and not tower.config.is_encoder_decoder:
+        network, config = tower, tower.config  # a decoder runs without its encoder
     if model.main.family.causal and network.can_generate():
         for done, logits in running.logits_in_chunks(network, ids, length - 1):  # noqa: B007
             report(_TASK, done, length)

@@ -47,7 +47,7 @@ class Family:
 
     def rows_for(self, config: Config) -> tuple[Kind, ...]:
         values = {key: _switch(config, key, usual) for key, usual in self.switches.items()}
-        changed = {key: value for key, value in values.items() if (value or None) != (self.switches[key] or None)}
+        changed = {key: value for key, value in values.items() if not _is_same(value, self.switches[key])}
         if not changed:
             return self.rows
         rows = next((rows for when, rows in self.variants if when == changed), "posenc has not checked it")
@@ -74,8 +74,8 @@ def register_family(model_type: str, like: str = "llama", **differences: Any) ->
     """Have a model type of your own read like one that posenc knows, in this process.
 
     Args:
-        differences: `causal`, or fields of that type's kind of encoding; a wrong name lists them. Where the field is a
-            key of the config, a string gives the key's name and a number its default.
+        differences: `causal`, or fields of that type's kind of encoding; a wrong name lists them. For a size, such as
+            `width` or `length`, a string gives its key in the config and a number its default.
 
     Examples:
         >>> from posenc.pretrained import from_config
@@ -156,6 +156,10 @@ def _switch(config: Config, dotted: str, usual: Any) -> Any:
     return config.get(key, usual)
 
 
+def _is_same(value: Any, usual: Any) -> bool:
+    return bool(value) == usual if isinstance(usual, bool) else (value or None) == (usual or None)
+
+
 def _reads_defaults(row: Kind) -> bool:
     try:
         row.read({})
@@ -171,5 +175,14 @@ def _differing(row: Kind, differences: Config) -> Kind:
             value, old = differences[each.name], getattr(row, each.name) or Key(None, None)
             if "Key" in str(each.type) and value is not None:
                 value = Key(value, old.default) if isinstance(value, str) else old._replace(default=value)
-            changes[each.name] = tuple(value) if isinstance(value, list) else value
+            changes[each.name] = _of_type(each.name, value, each.type)
     return replace(row, **changes)
+
+
+def _of_type(name: str, value: Any, kind: Any) -> Any:
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"{name} cannot be {checks.describe(value)}: {error.errors()[0]['msg'].lower()}") from None

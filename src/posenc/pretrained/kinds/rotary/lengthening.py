@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from posenc import Rotary
-from posenc.pretrained.keys import Config
+from posenc.pretrained.keys import UNSCALED_LIMIT, Config
 from posenc.pretrained.kinds.base import EXTRAPOLATE, Change, Part, Request, raise_limit
 from posenc.pretrained.kinds.rotary import settings
 from posenc.pretrained.kinds.rotary.settings import MSCALES, Reading
@@ -22,6 +22,8 @@ _COUNT_KEYS = ("olmo", "olmo2")
 def methods(row: Rotation, part: Part) -> tuple[str, ...]:
     if row.rotary_dim is not None or part.scheme == "none" or is_local(part.name):
         return (EXTRAPOLATE,)
+    if part.rule == "Proportional":  # it rotates only some pairs, and any other rule would rotate them all
+        return (EXTRAPOLATE,)
     unusable = {*(() if row.longrope_only else row.unchecked), *(("dynamic",) if row.sections else ())}
     return (*(method for method in SCALINGS if method not in unusable), EXTRAPOLATE)
 
@@ -31,6 +33,7 @@ def lengthen(parts: Sequence[Part], request: Request, change: Change) -> None:
     rows: list[Any] = [part.row for part in parts]
     readings = [None if part.scheme == "none" else settings.read(config, part.row) for part in parts]  # type: ignore[arg-type]
     raise_limit(rows[0].length, config, request.size)
+    config.pop(UNSCALED_LIMIT, None)
     if rows[0].rotary_dim is not None:
         return
     entries: list[dict[str, Any] | None] = []
@@ -65,8 +68,15 @@ def write(config: dict[str, Any], rows: list[Rotation], entries: list[dict[str, 
         and (row.fraction_key not in (None, *row.unchecked) or entry.get(FRACTION) == row.fraction)
         for (row, entry), rule in zip(stored, rules, strict=True)
     )
+    outer_values: dict[str, set[Any]] = {}
+    for row, entry in stored:
+        for inner, outer in ("rope_theta", row.base_key), (FRACTION, row.fraction_key):
+            if inner in entry and outer is not None and outer not in row.unchecked:
+                outer_values.setdefault(outer, set()).add(entry[inner])
+    agreed = {outer: min(values) for outer, values in outer_values.items() if len(values) == 1}
+    fits = fits and len(agreed) == len(outer_values)  # types of layer may share a key, and differ
     keeps_parameters = config.get("rope_parameters") or not fits
-    for key in ("rope_parameters", FRACTION):
+    for key in ("rope_parameters", FRACTION, *outer_values.keys() - agreed.keys()):
         config.pop(key, None)
     if "rope_scaling" in config:
         config["rope_scaling"] = None  # mlx-lm needs the key for some models, even without a rule
@@ -78,10 +88,7 @@ def write(config: dict[str, Any], rows: list[Rotation], entries: list[dict[str, 
         config["head_dim"] = first.head_width(config)
     if ORIGINAL in lead and (ORIGINAL in config or first.original_length):
         config[ORIGINAL] = lead[ORIGINAL]  # it would overrule the entry
-    for row, entry in stored:
-        for inner, outer in ("rope_theta", row.base_key), (FRACTION, row.fraction_key):
-            if inner in entry and outer is not None and outer not in row.unchecked:
-                config[outer] = entry[inner]
+    config |= agreed
     if keeps_parameters:
         by_layer = {row.layer_type: entry for row, entry in zip(rows, entries, strict=True)}
         config["rope_parameters"] = by_layer.get(None, by_layer)
@@ -100,11 +107,6 @@ def _as_rope_scaling(rule: dict[str, Any], row: Rotation, model_type: str | None
 
 def _scaled(row: Rotation, part: Part, old: Reading, request: Request, change: Change) -> dict[str, Any]:
     method, length = request.method, request.size
-    if old.settings["rope_type"] == "proportional":
-        raise ValueError(
-            f"this model rotates only some pairs (rope_type 'proportional'), and {method} would rotate them all; "
-            "use method='extrapolate'"
-        )
     trained = request.trained_length or old.trained_length
     factor, width = length / trained, old.rotary.rotary_dim
     plain = {key: old.settings[key] for key in ("rope_theta", FRACTION, *settings.own_keys(row)) if key in old.settings}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from posenc import MultiAxisRotary, Rotary, checks, scaling
-from posenc.pretrained.keys import Config, mapping
+from posenc.pretrained.keys import UNSCALED_LIMIT, Config, mapping
 from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL, SECTIONS, Rotation
 
 MSCALES = ("short_mscale", "long_mscale")
@@ -69,6 +69,8 @@ def read(config: Config, row: Rotation) -> Reading:
         scaling=rule,
         attention_factor=settings.get(MSCALES[0]) if rule is not None else None,
     )
+    if isinstance(rule, scaling.Linear) and config.get(UNSCALED_LIMIT):
+        limit = round(limit * rule.factor)
     trained = (
         round(limit / rule.factor) if isinstance(rule, scaling.Linear) else getattr(rule, "original_length", limit)
     )

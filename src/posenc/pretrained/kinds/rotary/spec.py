@@ -28,8 +28,8 @@ class Heads(Kind):
     def head_width(self, config: Config) -> int:
         if self.head_dim and (self.head_dim.get(config) is not None or not self.width):
             return self.head_dim.read(config)
-        assert self.width is not None
-        assert self.heads is not None
+        if self.width is None or self.heads is None:
+            raise ValueError("the width of a head needs head_dim, or both width and heads")
         return self.width.read(config) // self.heads.read(config)
 
 
