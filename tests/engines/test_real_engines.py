@@ -116,7 +116,7 @@ def test_trained_model(model, method, length, run, tmp_path, capsys):
     inputs, beyond = {"input_ids": np.array([ids])}, slice(done.before, None)
     ours = worker.run_transformers(done.output, inputs)[beyond].mean()
     lines = [f"{model}, {method}, tokens {done.before} to {length}: transformers {ours:.4f}"]
-    for engine in ENVIRONMENTS:
+    for engine in ("transformers-4", "llama.cpp"):  # on Linux, mlx takes over a quarter of an hour for one of these
         verdict = verdict_of(done, engine)
         for flags in {(), tuple(flags_of(verdict))}:
             theirs = run(engine, done.output, inputs, *flags)
