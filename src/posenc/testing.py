@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from posenc import Encoding, ModelSpec, checks, use_backend
+from posenc import Encoding, ModelSpec, checks, functional, use_backend
 
 __all__ = ["PROMISES", "check_encoding"]
 
@@ -79,6 +79,8 @@ class _Hooks(nn.Module):
         positions = self.place(positions, x.shape[1])
         embedded = self.encoding.embed(x, positions, offset=offset)
         q, k = self.encoding.rotate(q, k, positions, offset=offset, length=length)
+        if self.encoding.attends_by_position:
+            positions = functional.token_positions(k, positions, offset=offset)
         return [embedded, q, k, self.encoding.attend(q, k, v, positions, causal=self.causal)]
 
     def place(self, positions: Tensor | None, count: int) -> Tensor | None:

@@ -3,6 +3,7 @@
 from posenc.encodings.additive import Additive
 from posenc.encodings.alibi import ALiBi
 from posenc.encodings.base import Encoding
+from posenc.encodings.capped_rotary import CappedRotary, ReRoPE, SelfExtend
 from posenc.encodings.compose import Compose
 from posenc.encodings.continuous_grid_bias import ContinuousGridBias
 from posenc.encodings.decomposed_bias import DecomposedBias

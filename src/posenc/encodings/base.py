@@ -36,6 +36,8 @@ class Encoding(ConvertedModule):
     extra_channels: int = 0
     #: How many coordinates make a position on a grid; None where a position is one number.
     axes: int | None = None
+    #: Whether `attend` depends on where the tokens stand, and not only on their distances, so that it needs the offset.
+    attends_by_position: bool = False
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,7 @@ class Compose(Encoding):
         self.parts: Any = nn.ModuleList(parts)
         self.axes = next(iter(axes), None)
         self.extra_channels = sum(part.extra_channels for part in parts)
+        self.attends_by_position = any(part.attends_by_position for part in parts)
         self._sum: list[_BiasSum] = []  # a list is no submodule, so each weight keeps one name in the state dict
         self._attender()
 

@@ -7,7 +7,7 @@ host, so make it once, outside any compiled region.
 from posenc._ops.torch_compat import all_true, without_autocast
 from posenc.functional import grids
 from posenc.functional._arguments import Offset, check_coordinates, sequence_axis, token_deltas, token_positions
-from posenc.functional.attention import attend, broadcast_bias
+from posenc.functional.attention import Far, attend, broadcast_bias
 from posenc.functional.biases import alibi, alibi_slopes, deberta_buckets, t5_bias, t5_buckets
 from posenc.functional.frequencies import Frequencies, Matrix
 from posenc.functional.grid_biases import (
@@ -28,6 +28,7 @@ from posenc.functional.tables import add_rows, add_vectors, check_table, resize_
 __all__ = [
     "BiasResampling",
     "Channels",
+    "Far",
     "Frequencies",
     "Lookup",
     "Matrix",

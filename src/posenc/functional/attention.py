@@ -1,16 +1,34 @@
 """Attention in which each query and each key has a position, with masks, documents, a window and biases."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from posenc import checks
 from posenc._ops import attention
-from posenc._ops.attention import Bias, Call, Formula, masks
+from posenc._ops.attention import Bias, Call, Formula, capped, masks
 from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import one_for_each
 from posenc.functional.lookups import Lookup, checked
+
+
+class Far(NamedTuple):
+    """Other queries and keys for the pairs that are `distance` or more apart, as in `ReRoPE`.
+
+    `move(x, positions, side)` makes them: from the keys with `side` 0, and from the queries with 1 for the keys behind
+    them and −1 for those ahead. It is called only for the sides that can have such keys.
+
+    Examples:
+        >>> blind = Far(2, lambda x, positions, side: x * 0)  # every far score is 0
+        >>> q, v = torch.ones(1, 1, 3, 1), torch.eye(3)[None, None]
+        >>> attend(q, q, v, far=blind, causal=True)[0, 0, 2]
+        tensor([0.1554, 0.4223, 0.4223])
+    """
+
+    distance: int
+    move: Callable[[Tensor, Tensor, int], Tensor]
 
 
 def attend(
@@ -31,6 +49,7 @@ def attend(
     window: int | None = None,
     dense_bias: Tensor | None = None,
     lookups: Sequence[Lookup] = (),
+    far: Far | None = None,
 ) -> Tensor:
     """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
 
@@ -39,7 +58,7 @@ def attend(
         weights: every tensor that `bias` reads and that needs a gradient.
         dense_bias: the `bias` of `Encoding.attend`.
     """
-    has_distances = bias is not None or window is not None
+    has_distances = bias is not None or window is not None or far is not None
     if lookups:
         lookups = checks.sequence("lookups", [lookups] if isinstance(lookups, Lookup) else lookups)
         if strays := [lookup for lookup in lookups if not isinstance(lookup, Lookup)]:
@@ -94,6 +113,8 @@ def attend(
     )
     if lookups:
         call.lookups = tuple(checked(lookup, call) for lookup in lookups)
+    if far is not None:
+        call = capped.with_far(call, checks.integer("far.distance", far.distance, 1), far.move)
     return attention.attend(call)
 
 

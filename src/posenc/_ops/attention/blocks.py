@@ -4,6 +4,7 @@ Every result is allocated before the loop. Small ones left between the large tem
 it was as big as the whole matrix of scores, which is what torch's checkpoint on each block does.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
@@ -13,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.attention import fused, planning, scores, sdpa
+from posenc._ops.attention import capped, fused, planning, scores, sdpa
 from posenc._ops.attention.call import WEIGHT, Block, Call
 
 Gradients = Mapping[str, Tensor | None]
@@ -31,10 +32,12 @@ def prepared(call: Call) -> Call:
 @torch.no_grad()
 def forward(call: Call, plan: Sequence[Block], wanted: Collection[str]) -> tuple[Tensor, Tensor]:
     """The result, and where the fused kernel serves, the log-sum-exps."""
+    if capped.runs_in_pieces(call):
+        return _forward_in_pieces(call)
     batch, heads, queries, _ = call.shape
     out = call.q.new_empty(batch, heads, queries, call.v.shape[3])
     lse = call.q.new_zeros(batch, heads, queries, dtype=call.dtype)
-    is_fused = fused.serves(call)
+    is_fused = fused.serves(call) and call.cap is None
     for block in plan:
         part, place = call.part(block), block[:3]
         if is_fused:
@@ -57,8 +60,11 @@ def backward(
     totals = {name: grad.new_zeros(tensors[name].shape, dtype=working_dtype(tensors[name].dtype)) for name in wanted}
     used = set()
     each: Iterator[tuple[Block, Gradients]]
-    if lse is None or torch.is_grad_enabled():
+    is_joined = capped.runs_in_pieces(call) and all(name in capped.INPUTS for name in wanted)
+    if lse is None or torch.is_grad_enabled() or (call.cap is not None and not is_joined):
         each = ((block, _by_autograd(call, block, wanted, grad)) for block in plan)
+    elif is_joined:
+        each = _by_piece(call, out, lse, grad)
     else:
         each = _by_log_sum_exp(call, plan, wanted, out, lse, grad)
     for block, found in each:
@@ -83,6 +89,27 @@ def with_leaves(call: Call, wanted: Collection[str], keep_graph: bool = False) -
     return call.with_tensors(tensors), {name: tensors[name] for name in wanted}
 
 
+def _forward_in_pieces(call: Call) -> tuple[Tensor, Tensor]:
+    def run(piece: capped.Piece) -> tuple[Tensor, Tensor]:
+        part = prepared(piece.call)
+        return forward(part, planning.blocks(part, ()), ())
+
+    near, *others = capped.pieces(call)
+    out, lse = run(near)
+    out = out.to(call.dtype)
+    for piece in others:
+        place = piece.block[:3]
+        capped.join(out[place], lse[place], *run(piece))
+    return out.to(call.q.dtype), lse
+
+
+def _by_piece(call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Iterator[tuple[Block, Gradients]]:
+    for piece in capped.pieces(call):
+        part, totals = prepared(piece.call), [x[piece.block[:3]] for x in (out, lse, grad)]
+        found = backward(part, planning.blocks(part, fused.INPUTS), fused.INPUTS, *totals)
+        yield piece.block, {piece.names[name]: gradient for name, gradient in found.items()}
+
+
 def _by_autograd(call: Call, block: Block, wanted: Collection[str], grad: Tensor) -> Gradients:
     keep_graph = torch.is_grad_enabled()
     part, leaves = with_leaves(call.part(block), wanted, keep_graph)
@@ -99,6 +126,7 @@ def _by_autograd(call: Call, block: Block, wanted: Collection[str], grad: Tensor
 def _by_log_sum_exp(
     call: Call, plan: Sequence[Block], wanted: Collection[str], out: Tensor, lse: Tensor, grad: Tensor
 ) -> Iterator[tuple[Block, Gradients]]:
+    lse = lse.masked_fill(lse == -math.inf, 0)  # of a query with no key, where any finite value gives no gradient
     for block in plan:
         if all(name in fused.INPUTS for name in wanted):
             yield block, fused.backward(call.part(block), *(x[block[:3]] for x in (out, lse, grad)))

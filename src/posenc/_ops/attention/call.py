@@ -1,7 +1,7 @@
 """The arguments of one attention call. A block of a call is itself a smaller call."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from posenc._ops.attention.lookup import Lookup
 from posenc._ops.torch_compat import tracing
 
 WEIGHT = "weight "  # what the name of a formula's weight starts with, among the tensors of a call
-_TENSORS = ("q", "k", "v", "q_positions", "k_positions", "q_documents", "k_documents", "mask", "dense", "table")
+FAR = ("behind_q", "ahead_q", "far_k")
+_TENSORS = ("q", "k", "v", "q_positions", "k_positions", "q_documents", "k_documents", "mask", "dense", "table", *FAR)
 _ALL = slice(None)
 
 
@@ -57,6 +58,11 @@ class Call:
     table: Tensor | None = None  # in place of the formula, its values at consecutive distances: (heads, distances)
     first_distance: int = 0  # that of the table's first column
     lookups: tuple[Lookup, ...] = ()
+    cap: int | None = None  # from this distance on, a score is the product of `far_k` and one of the next two
+    behind_q: Tensor | None = None
+    ahead_q: Tensor | None = None
+    far_k: Tensor | None = None
+    beyond: int | None = None  # only the keys at this signed distance, or further on the same side, are seen
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -87,7 +93,7 @@ class Call:
     def is_toeplitz(self) -> bool:
         """Whether masks and biases depend on `j − i` alone."""
         is_bare = self.mask is None and self.k_documents is None and self.dense is None
-        return is_bare and self.k_positions is None and not self.lookups
+        return is_bare and self.k_positions is None and not self.lookups and self.cap is None
 
     @property
     def has_relative_bias(self) -> bool:
@@ -101,6 +107,10 @@ class Call:
     def replace(self, **changes: Any) -> "Call":
         """`dataclasses.replace` and a named tuple's properties are both beyond the compiler of torch 2.6."""
         return Call(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
+
+    def mapped(self, function: Callable[[Tensor], Tensor], names: tuple[str, ...] = ("q", "k", "v", *FAR)) -> "Call":
+        """With `function` applied to each of these tensors that it has."""
+        return self.replace(**{name: function(x) for name in names if (x := getattr(self, name)) is not None})
 
     def positions(self) -> tuple[Tensor, Tensor]:
         """Those of the queries and of the keys."""
@@ -126,6 +136,9 @@ class Call:
             "q": (rows, heads, queries),
             "k": (rows, key_heads, keys),
             "v": (rows, key_heads, keys),
+            "behind_q": (rows, heads, queries),
+            "ahead_q": (rows, heads, queries),
+            "far_k": (rows, key_heads, keys),
             "q_positions": (rows, queries),
             "k_positions": (rows, keys),
             "q_documents": (rows, queries),

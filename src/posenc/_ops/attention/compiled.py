@@ -16,7 +16,7 @@ from posenc._ops.torch_compat import autograd_inside_operator, without_autocast
 # An operator takes only tensors and scalars. `names` and `wanted` are lists of the tensors' names, a line each.
 _ARGUMENTS = (
     "Tensor[] tensors, str names, str wanted, "
-    "float? scale, float dropout, bool causal, SymInt? window, bool by_position, "
+    "float? scale, float dropout, bool causal, SymInt? window, bool by_position, SymInt? cap, "
     "SymInt[]? first_distances, bool[]? of_keys"
 )
 
@@ -49,7 +49,7 @@ def attend(call: Call) -> Tensor:
     if call.formula is not None or call.dropout:
         tensors["seed"] = torch.randint(2**62, (1,), device="cpu")
     wanted = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
-    options = call.scale, call.dropout, call.causal, call.window, call.by_position
+    options = call.scale, call.dropout, call.causal, call.window, call.by_position, call.cap
     lookups = [x.first_distance for x in call.lookups] or None, [x.of_keys for x in call.lookups] or None
     return _forward(list(tensors.values()), "\n".join(tensors), "\n".join(wanted), *options, *lookups)[0]  # type: ignore[no-any-return]
 
@@ -97,6 +97,7 @@ def _rebuilt(
     causal: bool,
     window: int | None,
     by_position: bool,
+    cap: int | None,
     first_distances: Sequence[int] | None,
     of_keys: Sequence[bool] | None,
 ) -> Iterator[Call]:
@@ -107,7 +108,7 @@ def _rebuilt(
     lookups = tuple(
         Lookup(q, None, first, flag) for first, flag in zip(first_distances or (), of_keys or (), strict=True)
     )
-    call = call.replace(first_distance=1 - k.shape[2], lookups=lookups).with_tensors(named)
+    call = call.replace(first_distance=1 - k.shape[2], lookups=lookups, cap=cap).with_tensors(named)
     if "handle" in named:
         call = call.replace(formula=formula.from_handle(named["handle"]))
     states = randomness.seeded(int(named["seed"]), q.device) if "seed" in named else {}

@@ -23,9 +23,11 @@ def serves(call: Call) -> bool:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp of a query that masks leave with no key is −∞."""
     terms = scores.terms(call)
     out, lse = cpu_flash_attention(terms.in_order(call.q), call.k, call.v, _floats(terms.bias, call), call.scale)
-    return terms.result(out), terms.in_order(lse)
+    lse = terms.in_order(lse)
+    return terms.result(out), lse if terms.blind is None else lse.masked_fill(terms.blind[..., 0], -math.inf)
 
 
 def backward(call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> dict[str, Tensor]:

@@ -19,6 +19,9 @@ def allowed(call: Call) -> Tensor | None:
         rules.append(q_places[:, None, :, None] >= k_places[:, None, None])
     if call.window is not None:
         rules.append(distances(*call.positions()).abs()[:, None] < call.window)
+    if call.beyond is not None:
+        apart = distances(*call.positions())[:, None]
+        rules.append(apart <= call.beyond if call.beyond < 0 else apart >= call.beyond)
     return functools.reduce(operator.and_, rules) if rules else None
 
 
@@ -28,7 +31,8 @@ def distances(q_positions: Tensor, k_positions: Tensor) -> Tensor:
 
 
 def can_hide_every_key(call: Call) -> bool:
-    return call.mask is not None or call.dense is not None or call.k_documents is not None or call.by_position
+    has_mask = call.mask is not None or call.dense is not None or call.k_documents is not None
+    return has_mask or call.by_position or call.beyond is not None
 
 
 def counted(call: Call) -> Call:
@@ -68,6 +72,10 @@ def key_span(call: Call, block: Block) -> slice:
     first, last = block.queries.start + call.shift, block.queries.stop - 1 + call.shift
     if call.is_counted and call.window is not None:
         start, stop = max(start, first - call.window + 1), min(stop, last + call.window)
+    if call.is_counted and call.beyond is not None and call.beyond < 0:
+        stop = min(stop, last + call.beyond + 1)
+    elif call.is_counted and call.beyond is not None:
+        start = max(start, first + call.beyond)
     if call.causal and not call.by_position:
         stop = min(stop, last + 1)
     stop = max(stop, start + 1)
@@ -95,6 +103,10 @@ def _possible_keys(call: Call) -> list[Tensor]:
             rules.append(~(call.k_positions > highest))
         if call.window is not None:
             rules.append(~(lowest - call.k_positions >= call.window) & ~(call.k_positions - highest >= call.window))
+        if call.beyond is not None and call.beyond < 0:
+            rules.append(~(call.k_positions - highest > call.beyond))
+        elif call.beyond is not None:
+            rules.append(~(call.k_positions - lowest < call.beyond))
     return rules
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from posenc._ops.attention import fused, masks, merging, skipping
+from posenc._ops.attention import capped, fused, masks, merging, skipping
 from posenc._ops.attention.call import Block, Call
 
 FEWEST_QUERIES = 16  # in any block; fewer would spend their time reading keys
@@ -36,6 +36,8 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
     Args:
         wanted: the tensors that need gradients. With dropout the plan ignores it, so that checkpointing draws alike.
     """
+    if capped.runs_in_pieces(call) and all(name in capped.INPUTS for name in wanted):
+        return [call.whole()]  # each piece has a plan of its own
     whole, bias_needs_grad = call.whole(), any(name not in fused.INPUTS for name in wanted)
     rows, step = _block_size(call, bias_needs_grad)
     heads = call.shape[1]
@@ -79,6 +81,7 @@ def _block_size(call: Call, bias_needs_grad: bool) -> tuple[int, int]:
         most, budget = ACCELERATOR_QUERIES, ACCELERATOR_BYTES // (call.q.element_size() if call.is_toeplitz else 12)
         writes_scores = bias_needs_grad or bool(call.dropout) or call.q.is_mps or call.q.dtype == torch.float64
 
+    writes_scores = writes_scores or call.cap is not None
     terms = [x for x in (call.mask, call.dense) if x is not None] + [lookup.vectors for lookup in call.lookups]
     per_token = [x for x in (call.q_positions, call.k_positions, call.q_documents, call.k_documents) if x is not None]
     is_shared = not writes_scores and all(len(x) == 1 for x in terms + per_token)

@@ -14,7 +14,7 @@ def attend(call: Call) -> Tensor:
         # Left on, autocast would round the bias and copy its view.
         dtype = torch.get_autocast_dtype(q.device.type)
         with torch.autocast(q.device.type, enabled=False):
-            return attend(call.replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype)))
+            return attend(call.mapped(lambda x: x.to(dtype)))
     if q.dtype != k.dtype or q.dtype != v.dtype:
         raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
     batch, _, queries, keys = call.shape
@@ -42,7 +42,7 @@ def _eager(call: Call) -> Tensor:
         call = masks.trimmed(masks.counted(call))
     if call.lookups and call.mask is not None and call.mask.shape[2] == 1 and call.is_readable and call.mask.all():
         call = call.replace(mask=None)
-    v, is_small = call.v, planning.is_small(call)
+    v, is_small = call.v, call.cap is None and planning.is_small(call)
     if is_small and (bias := ready.bias(call)) is not None:
         return sdpa.with_bias(call, bias)
     if call.q.is_cpu and not is_small:

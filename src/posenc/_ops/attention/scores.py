@@ -34,7 +34,8 @@ def terms(call: Call) -> Terms:
         view = toeplitz.reversed_view(_for_device(masked_table(call, call.table), call), keys)[None]
         return Terms(view if call.q.is_cpu else view.clone(memory_format=torch.contiguous_format), None, is_reversed)
 
-    is_tolerant = call.q.is_cpu and not transformed()  # only these kernels are known to give no NaN for a row of −∞
+    # Only the CPU's kernels are known to give no NaN for a row of −∞.
+    is_tolerant = call.q.is_cpu and not transformed() and call.cap is None
     allowed, blind, dense = masks.allowed(call), None, call.dense
     if dense is not None and not is_tolerant:
         allowed = dense != -math.inf if allowed is None else allowed & (dense != -math.inf)
@@ -83,11 +84,13 @@ def distance_range(q_positions: Tensor, k_positions: Tensor) -> tuple[int, int]:
 
 
 def masked_table(call: Call, table: Tensor) -> Tensor:
-    """With −∞ at the distances that the causal mask or the window hides."""
+    """With −∞ at the distances that the causal mask, the window or `beyond` hides."""
     lowest, highest = call.first_distance, call.first_distance + table.shape[1] - 1
     reach = math.inf if call.window is None else call.window - 1
-    before = int(max(0, -reach - lowest))
-    after = int(max(0, highest - (0 if call.causal else reach)))
+    first, last = -reach, 0 if call.causal else reach
+    if call.beyond is not None:
+        first, last = (first, call.beyond) if call.beyond < 0 else (call.beyond, last)
+    before, after = int(max(0, first - lowest)), int(max(0, highest - last))
     if before + after >= table.shape[1]:
         return torch.full_like(table, -math.inf)
     if before + after == 0:

@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from posenc._ops.attention import scores
+from posenc._ops.attention import capped, scores
 from posenc._ops.attention.call import Call
 from posenc._ops.torch_compat import exporting, jit_tracing, transformed, under_torch_func
 
 
 def attend(call: Call) -> Tensor:
+    if call.cap is not None:
+        return capped.by_matmuls(call)
     terms = scores.terms(call)
     call = call.replace(q=terms.in_order(call.q))
     if under_torch_func() and torch.is_grad_enabled():
@@ -23,6 +25,8 @@ def attend(call: Call) -> Tensor:
 def as_given(call: Call) -> Tensor | None:
     """The result, if SDPA needs no mask or bias beyond what the caller has already made."""
     if call.has_relative_bias or call.lookups or call.window is not None or call.k_documents is not None:
+        return None
+    if call.cap is not None:
         return None
     if call.causal and (call.by_position or jit_tracing()):  # a trace would record one branch for all lengths
         return None
@@ -63,15 +67,17 @@ def with_positive_scale(call: Call) -> Call:
     """The causal kernels multiply their −∞ by the scale."""
     if call.scale is None or call.scale > 0:
         return call
-    return call.replace(q=call.q * 0, scale=1.0) if call.scale == 0 else call.replace(q=-call.q, scale=-call.scale)
+    sign = -1 if call.scale else 0
+    return call.mapped(lambda q: q * sign, ("q", "behind_q", "ahead_q")).replace(scale=-call.scale or 1.0)
 
 
 def with_one_width(call: Call) -> Call:
     """The CPU's fused kernel needs q, k and v equally wide, with adjacent channels. Its fallback keeps every score."""
     width = max(call.q.shape[3], call.v.shape[3])
-    q, k, v = (x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in (call.q, call.k, call.v))
-    q, k, v = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    return call.replace(q=q, k=k, v=v, scale=call.scale if width == call.q.shape[3] else call.factor)
+    scale = call.scale if width == call.q.shape[3] else call.factor
+    call = call.mapped(lambda x: x if x.shape[3] == width else pad(x, (0, width - x.shape[3])))
+    call = call.mapped(lambda x: x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format))
+    return call.replace(scale=scale)
 
 
 def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:

@@ -1,0 +1,164 @@
+"""Rotary encodings that keep every distance within those that a model was trained on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posenc import checks, functional
+from posenc.encodings.base import Encoding
+from posenc.encodings.rotary_base import RotaryBase
+from posenc.functional import Lookup, Offset
+
+
+class CappedRotary(Encoding):
+    """Rotates as `rotary` does within `window`, and squeezes longer distances. A subclass gives `squeezed`.
+
+    With `s` for that function, a key at `j` that is `window` or more behind a query at `i` is scored at the distance
+    `s(i) − s(j) + window − s(window)`. A key that far ahead mirrors this. `rotate` is that of `rotary`, so the cache
+    is the usual one; `attend` moves the keys, and needs `positions` wherever they do not count 0, 1, 2, ….
+
+    Examples:
+        >>> import posenc
+        >>> class SquareRoot(CappedRotary):
+        ...     def squeezed(self, positions):
+        ...         return positions.double().sqrt()
+        >>> SquareRoot(posenc.Rotary(8), window=4).distances(torch.tensor([100]), torch.tensor([0, 99]))
+        tensor([[-12.,  -1.]], dtype=torch.float64)
+    """
+
+    window: int
+
+    def __init__(self, rotary: RotaryBase, *, window: int) -> None:
+        super().__init__()
+        if not isinstance(rotary, RotaryBase):
+            raise TypeError(f"rotary must be a posenc.Rotary, but got {checks.describe(rotary)}")
+        if rotary.axes:
+            raise ValueError("rotary takes coordinates, which have no one distance to cap; pass a Rotary")
+        if rotary.seq_dim not in (-2, 2):
+            raise ValueError(f"rotary has seq_dim={rotary.seq_dim}, but attend takes its tokens along -2, the default")
+        if getattr(getattr(rotary, "scaling", None), "depends_on_length", False):
+            raise ValueError(
+                "the frequencies of rotary depend on the length; fix them, "
+                "as in Rotary(head_dim, frequencies=rotary.frequencies(length))"
+            )
+        self.rotary = rotary
+        self.set_options(window=checks.integer("window", window, 1))
+
+    def squeezed(self, positions: Tensor) -> Tensor:
+        """Where the tokens at these positions stand when they are far apart."""
+        raise NotImplementedError(f"{type(self).__name__} must define squeezed(positions)")
+
+    def distances(self, q_positions: Tensor, k_positions: Tensor) -> Tensor:
+        """`j − i` as the rotation sees it, `(..., queries, keys)`."""
+        i, j = checks.positions(q_positions, "q_positions")[..., None], checks.positions(k_positions)[..., None, :]
+        far = self.squeezed(j) - self.squeezed(i) + (j - i).sign() * self._gap(i)
+        return torch.where((j - i).abs() < self.window, j - i, far)
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
+        return self.rotary.rotate(q, k, positions, **options)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        lookups: Sequence[Lookup] = (),
+        **options: Any,
+    ) -> Tensor:
+        far = functional.Far(self.window, self.moved)
+        return functional.attend(q, k, v, positions, dense_bias=bias, lookups=lookups, far=far, **options)
+
+    def moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
+        """Rotated keys (`side` 0), or queries that look behind (1) or ahead (−1), as they are beyond the window."""
+        delta = self.squeezed(positions) - positions
+        return self.rotary.shift(x, delta + side * self._gap(positions) if side else delta)
+
+    def reset_parameters(self) -> None:
+        self.rotary.reset_parameters()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.rotary!r}, {self.extra_repr()})"
+
+    def _gap(self, like: Tensor) -> Tensor:
+        """What makes the far distances begin where the near ones end."""
+        return self.window - self.squeezed(like.new_full((), self.window))
+
+
+class ReRoPE(CappedRotary):
+    """Treats every distance beyond `window` as `window` itself (rectified RoPE; Su, 2023). It needs no training.
+
+    Args:
+        rotary: the encoding that the model was trained with.
+        window: half of the trained length works well.
+        leak: beyond the window, count one position for every `leak` tokens, in place of none.
+        trained_length: past it, `rotate` also multiplies the query at `i` by `ln(i + 1) / ln(trained_length)`, so that
+            attention stays as sharp among more keys.
+
+    Examples:
+        >>> import posenc
+        >>> ReRoPE(posenc.Rotary(8), window=3).distances(torch.tensor([6]), torch.arange(7))
+        tensor([[-3, -3, -3, -3, -2, -1,  0]])
+    """
+
+    leak: float | None
+    trained_length: int | None
+
+    def __init__(
+        self, rotary: RotaryBase, *, window: int, leak: float | None = None, trained_length: int | None = None
+    ) -> None:
+        super().__init__(rotary, window=window)
+        if leak is not None and checks.number("leak", leak) < 1:
+            raise ValueError(f"leak is the number of tokens for each position, so at least 1, but got {leak}")
+        self.set_options(
+            leak=None if leak is None else float(leak),
+            trained_length=None if trained_length is None else checks.integer("trained_length", trained_length, 2),
+        )
+
+    def squeezed(self, positions: Tensor) -> Tensor:
+        if self.leak is None:
+            return torch.zeros_like(positions)
+        return positions.to(torch.float32 if positions.is_mps else torch.float64) / self.leak
+
+    def rotate(
+        self, q: Tensor, k: Tensor, positions: Tensor | None = None, *, offset: Offset = 0, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        q, k = self.rotary.rotate(q, k, positions, offset=offset, **options)
+        sharpened = self.sharpened(q, positions, offset=offset)
+        return q.copy_(sharpened) if options.get("inplace") else sharpened, k
+
+    def sharpened(self, q: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        """The queries times their factors for `trained_length`."""
+        if self.trained_length is None:
+            return q
+        counts = functional.token_positions(q, positions, offset=offset).detach() + 1
+        ratios = counts.to(torch.promote_types(q.dtype, torch.float32)) / self.trained_length
+        return functional.scale_tokens(q, 1 + ratios.clamp(min=1).log() / math.log(self.trained_length))
+
+
+class SelfExtend(CappedRotary):
+    """Beyond `window`, gives each `group` of tokens one position (Jin et al., 2024). It needs no training.
+
+    A model trained at `L` then takes up to `(L − window) · group + window` tokens. The groups start at position 0, so
+    `attend` needs the positions that `rotate` had, offset included, for a result that does not depend on padding.
+
+    Examples:
+        >>> import posenc
+        >>> SelfExtend(posenc.Rotary(8), window=2, group=2).distances(torch.tensor([7]), torch.arange(8))
+        tensor([[-4, -4, -3, -3, -2, -2, -1,  0]])
+    """
+
+    attends_by_position = True
+    group: int
+
+    def __init__(self, rotary: RotaryBase, *, window: int, group: int) -> None:
+        super().__init__(rotary, window=window)
+        self.set_options(group=checks.integer("group", group, 1))
+
+    def squeezed(self, positions: Tensor) -> Tensor:
+        return positions // self.group
