@@ -8,8 +8,11 @@ from posenc.pretrained.evaluation import Evaluation, Score, evaluate
 from posenc.pretrained.extension import Extension, extend
 from posenc.pretrained.families import model_types, register_family
 from posenc.pretrained.inspection import Finding, Inspection, inspect
+from posenc.pretrained.loading import load_model
+from posenc.pretrained.needles import Probe, Rate, Retrieval
 from posenc.pretrained.parts import from_config, load
 from posenc.pretrained.patching import patch, unpatch
+from posenc.pretrained.recommendation import Recommendation
 from posenc.pretrained.tables import Identity, identify
 
 __all__ = [
@@ -18,6 +21,10 @@ __all__ = [
     "Finding",
     "Identity",
     "Inspection",
+    "Probe",
+    "Rate",
+    "Recommendation",
+    "Retrieval",
     "Score",
     "Verdict",
     "evaluate",
@@ -26,6 +33,7 @@ __all__ = [
     "identify",
     "inspect",
     "load",
+    "load_model",
     "model_types",
     "patch",
     "register_family",

@@ -1,32 +1,33 @@
-"""A causal model's loss by position, as it is and under each way of extending it."""
+"""A causal model's loss by position and its use of distant text, as it is and under each way of extending it."""
 
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from posenc import _extras, _text, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import limits, running
+from posenc.pretrained import capping, limits, needles, running
 from posenc.pretrained.checkpoint import Checkpoint
-from posenc.pretrained.description import Model, describe, warnings_of
+from posenc.pretrained.description import Model, warnings_of
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
-from posenc.pretrained.methods import check_method, check_trained_length, lengthen, methods_for
+from posenc.pretrained.methods import capping_methods, check_method, check_trained_length, lengthen, methods_for
+from posenc.pretrained.needles import Haystack, Probe, Retrieval
 from posenc.pretrained.parts import describe_checkpoint, with_weights
-from posenc.pretrained.patching import patch
+from posenc.pretrained.recommendation import Recommendation, recommend
+from posenc.pretrained.samples import read, stretches, tail
+from posenc.pretrained.scoring import Clock, Scorer, tokens_to_search
 
 UNCHANGED, SLIDING = "unchanged", "sliding window"
+SAMPLES = 3
 _CURVE_POINTS = 32
 _DTYPES = ("float32", "bfloat16", "float16")
-#: Tokens read past the last one needed, since where text is cut changes the tokens just before.
-_MARGIN = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Score:
         cost: `inside`, less that of the unchanged model.
         buckets: over each of `Evaluation.buckets`.
         curve: over each of `Evaluation.steps`.
+        retrieval: the needles that it found; None where it cannot run, or there was no probe.
     """
 
     method: str
@@ -47,6 +49,7 @@ class Score:
     cost: float
     buckets: list[float | None]
     curve: list[float | None] = field(repr=False)
+    retrieval: Retrieval | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Evaluation:
         steps: finer ranges, for a plot.
         scores: from the lowest loss beyond the original length to the highest.
         commit: that of a model on the hub.
+        probe: how retrieval was measured; None if it was not, and then `notes` says why.
+        recommendation: None without a probe, and where there is nothing to extend.
     """
 
     model: str
@@ -70,6 +75,14 @@ class Evaluation:
     scores: list[Score]
     notes: list[str]
     commit: str | None = None
+    probe: Probe | None = field(default=None, repr=False)
+    recommendation: Recommendation | None = None
+
+
+class _Run(NamedTuple):
+    long: Tensor  # the loss at each position that it can reach
+    short: Tensor  # the same on an input of the original length
+    retrieval: Retrieval | None
 
 
 def evaluate(
@@ -85,12 +98,15 @@ def evaluate(
     dtype: str = "float32",
     revision: str | None = None,
     subfolder: str | None = None,
+    samples: int = SAMPLES,
     report: ProgressCallback = silent,
 ) -> Evaluation:
     """Measure a causal model on `length` tokens: unchanged, through a sliding window, and as `extend` would write it.
 
     The loss at position `p` is that of predicting token `p + 1`. The sliding window is the unchanged model on windows
-    of its original length, half a window apart. Memory holds one model, its KV cache and the logits of 512 tokens.
+    of its original length, half a window apart. A low loss does not show that distant text is used, so each method is
+    also asked for needles that were planted through the text. Memory holds one model, its KV cache and the logits of
+    512 tokens.
 
     Args:
         text: the text itself, whole or in pieces; or a `Path` to a file or folder.
@@ -99,6 +115,7 @@ def evaluate(
         buckets: into how many equal ranges the positions are split.
         trained_length: the model's original length, where the config does not tell the truth about it.
         revision: as in `load`, and so is `subfolder`.
+        samples: in how many stretches of `length` tokens to plant needles, where the text has so many; 0 for none.
 
     Examples:
         >>> found = evaluate("distilbert/distilgpt2", Path("book.txt"), length=1100, methods=[])  # doctest: +SKIP
@@ -108,6 +125,7 @@ def evaluate(
     length = checks.integer("length", length, 2, 2**31)
     ranges = _ranges(length, checks.integer("buckets", buckets, 1))
     starts = sorted({checks.integer("start", start, 0) for start in starts}) or [0]
+    samples = checks.integer("samples", samples, 0, 1000)
     precision = getattr(torch, checks.choice("dtype", dtype, _DTYPES))
     device = checks.device(device)
     _extras.require("transformers")
@@ -124,23 +142,86 @@ def evaluate(
     tokenizer = running.load_tokenizer(folder)
     is_name = isinstance(text, str) and os.path.exists(text[:4096])
     fix = "to read a file, pass a Path" if is_name else "give more text, or a smaller length"
-    samples = [ids.to(device) for ids in _samples(pieces, tokenizer, starts, length + 1, fix)]
+    most = max(length + 1, length * math.ceil(samples / len(starts)))
+    texts = [ids.to(device) for ids in read(pieces, tokenizer, starts, length + 1, most, fix)]
     # A model that is always given a first token of its own needs it in every window.
     begins = tokenizer("a")["input_ids"][0] != tokenizer("a", add_special_tokens=False)["input_ids"][0]
 
     inside, part = min(original, length), found.text_parts[0]
     reach = min(length, part.length or length) if part.hard_limit else length
-    runs: dict[str, tuple[Tensor, Tensor]] = {}
-    for method, change in {UNCHANGED: Change(checkpoint.config), **changes}.items():
-        runner = _Runner(folder, change, samples, device, precision, report)
-        long = runner.losses(method, reach if method == UNCHANGED else length)
-        runs[method] = long, runner.losses(f"{method}, short", inside) if runner.by_length else long[:inside]
-        if method == UNCHANGED:
-            short = runs[method][1]
-            runs[SLIDING] = torch.cat((short, *runner.sliding(inside, length, begins))), short
-        del runner  # before the next model is loaded
+    notes = [*warnings_of(found.main), *dict.fromkeys(note for change in changes.values() for note in change.notes)]
+    try:
+        near, far = _haystacks(stretches(texts, length, begins)[:samples], tokenizer, inside)
+    except ValueError as error:
+        near, far = [], []
+        notes.append(f"retrieval was not measured: {error}")
+    top = max(int(ids.max()) for ids in (*texts, *(each.needles for each in far), *(each.controls for each in far)))
+    clock = Clock(report, _tokens(len(texts), near, far, length, inside, len(changes) + (reach == length)))
 
-    steps, baseline = _ranges(length, _CURVE_POINTS), float(runs[UNCHANGED][1].mean())
+    runs: dict[str, _Run] = {}
+    probe = None
+    unchanged = Change({key: value for key, value in checkpoint.config.items() if key != capping.KEY})
+    for method, change in {UNCHANGED: unchanged, **changes}.items():
+        scorer = Scorer(folder, change, top, device, precision, clock)
+        try:
+            scorer.cap()
+        except ValueError as error:
+            if methods is not None:
+                raise
+            notes.append(f"{method} was not tried: {error}")
+            continue
+        long = scorer.losses(method, texts, reach if method == UNCHANGED else length)
+        short = scorer.losses(f"{method}, short", texts, inside) if scorer.by_length else long[:inside]
+        runs[method] = _Run(long, short, scorer.retrieval(method, far, ranges) if far and len(long) == length else None)
+        if method == UNCHANGED:
+            slid = torch.cat((short, *scorer.sliding(SLIDING, texts, inside, length, begins)))
+            cut = [replace(each, ids=tail(each.ids, inside - needles.WORDS, begins)) for each in far]
+            runs[SLIDING] = _Run(slid, short, scorer.retrieval(SLIDING, cut, ranges) if far else None)
+            if near:
+                count = len(near[0].needles)
+                probe = Probe(len(near), count, 1 / count, scorer.retrieval("inside", near, _ranges(inside, len(ranges))))
+        del scorer  # before the next model is loaded
+    clock.finish()
+
+    steps = _ranges(length, _CURVE_POINTS)
+    scores = _scores(runs, inside, length, ranges, steps)
+    if length <= original:
+        notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
+    if any(run.long.isnan().any() for run in runs.values()):
+        notes.append("some losses are NaN" + ("; try float32" if dtype != "float32" else ""))
+    advice = _recommendation(probe, scores) if probe and length > original else None
+    return Evaluation(
+        checkpoint.name, length, original, starts, ranges, steps, scores, notes, checkpoint.commit, probe, advice
+    )
+
+
+def default_methods(model: Model) -> list[str]:
+    """Without a hard limit, to extrapolate is to run unchanged. A sliding window is always tried."""
+    methods = [method for method in methods_for(model) if method != EXTRAPOLATE or model.text_parts[0].hard_limit]
+    return methods + [method for method in capping_methods(model) if method != capping.WINDOW]
+
+
+def _haystacks(texts: list[Tensor], tokenizer: Any, inside: int) -> tuple[list[Haystack], list[Haystack]]:
+    """The same needles in the first `inside` tokens of each text, and in the whole of it."""
+    if not texts:
+        return [], []
+    words = needles.words_of(tokenizer)
+    count = needles.count_for(inside, len(words))
+    near = [needles.plant(ids[:inside], words, count, seed) for seed, ids in enumerate(texts)]
+    return near, [needles.plant(ids, words, count, seed) for seed, ids in enumerate(texts)]
+
+
+def _tokens(texts: int, near: list[Haystack], far: list[Haystack], length: int, inside: int, methods: int) -> int:
+    """About how many the whole evaluation reads."""
+    short, long = (sum(tokens_to_search(len(each.ids), len(each.needles)) for each in some) for some in (near, far))
+    sliding = 2 * (length - inside) * texts
+    return max(methods, 1) * (length * texts + long) + sliding + 2 * short
+
+
+def _scores(
+    runs: dict[str, _Run], inside: int, length: int, ranges: list[tuple[int, int]], steps: list[tuple[int, int]]
+) -> list[Score]:
+    baseline = float(runs[UNCHANGED].short.mean())
     scores = [
         Score(
             method,
@@ -149,76 +230,20 @@ def evaluate(
             float(short.mean()) - baseline,
             [_mean(long, *bucket) for bucket in ranges],
             [_mean(long, *step) for step in steps],
+            retrieval,
         )
-        for method, (long, short) in runs.items()
+        for method, (long, short, retrieval) in runs.items()
     ]
-    scores.sort(key=lambda score: math.inf if score.beyond is None or math.isnan(score.beyond) else score.beyond)
-    notes = [*warnings_of(found.main), *dict.fromkeys(note for change in changes.values() for note in change.notes)]
-    if length <= original:
-        notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
-    if any(long.isnan().any() for long, _ in runs.values()):
-        notes.append("some losses are NaN" + ("; try float32" if dtype != "float32" else ""))
-    return Evaluation(checkpoint.name, length, original, starts, ranges, steps, scores, notes, checkpoint.commit)
+    return sorted(scores, key=_loss_beyond)
 
 
-class _Runner:
-    """One changed model, and the samples to score."""
+def _loss_beyond(score: Score) -> float:
+    return math.inf if score.beyond is None or math.isnan(score.beyond) else score.beyond
 
-    def __init__(
-        self,
-        folder: Path,
-        change: Change,
-        samples: list[Tensor],
-        device: torch.device,
-        dtype: Any,
-        report: ProgressCallback,
-    ) -> None:
-        kind = running.language_model_class(change.config["model_type"])
-        self.network, missing = running.load_network(folder, change.config, kind, dtype, change.tables)
-        if missing:
-            raise ValueError(f"the checkpoint lacks {missing[0]}, so its loss would mean nothing; use a language model")
-        if (top := max(int(ids.max()) for ids in samples)) >= len(self.network.get_input_embeddings().weight):
-            raise ValueError(f"the tokenizer gives token {top:,}, which the model lacks; use the model's own tokenizer")
-        self.network.to(device)
-        self.samples, self.report = samples, report
-        rule = getattr(describe(change.config).text_parts[0].encoding, "scaling", None)
-        self.by_length = rule is not None and rule.depends_on_length
 
-    def losses(self, task: str, length: int) -> Tensor:
-        """At each position, the mean over the samples."""
-        advance = self._progress(task, length)
-        return torch.stack([self._score(ids[: length + 1], 0, advance) for ids in self.samples]).mean(0)
-
-    def sliding(self, window: int, length: int, begins: bool) -> Iterator[Tensor]:
-        """The same for the positions from `window` on, a stride at a time."""
-        stride = max(window // 2, 1)
-        firsts = range(window, length, stride)
-        advance = self._progress(SLIDING, len(firsts) * window)
-        for first in firsts:
-            end = min(first + stride, length)
-            windows = [torch.cat((ids[:begins], ids[end - window + begins : end + 1])) for ids in self.samples]
-            yield torch.stack([self._score(ids, window - (end - first), advance) for ids in windows]).mean(0)
-
-    def _score(self, ids: Tensor, first: int, advance: Callable[[int], None]) -> Tensor:
-        if self.by_length:  # or each chunk would be scaled for its own end, unlike in one pass over the whole
-            patch(self.network, length=len(ids) - 1)
-        losses, before = [], 0
-        for done, logits in running.logits_in_chunks(self.network, ids[:-1], first):
-            losses.append(F.cross_entropy(logits.float(), ids[done + 1 - len(logits) : done + 1], reduction="none"))
-            advance(done - before)
-            before = done
-        return torch.cat(losses).cpu().double()
-
-    def _progress(self, task: str, tokens: int) -> Callable[[int], None]:
-        done, total = 0, tokens * len(self.samples)
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            self.report(task, done, total)
-
-        advance(0)
-        return advance
+def _recommendation(probe: Probe, scores: list[Score]) -> Recommendation:
+    found = {score.method: score.retrieval for score in scores if score.retrieval is not None}
+    return recommend(probe, found, {score.method: _loss_beyond(score) for score in scores}, (SLIDING, UNCHANGED))
 
 
 def _original_length(model: Model, checkpoint: Checkpoint, trained_length: int | None) -> int:
@@ -239,33 +264,8 @@ def _changes(
 ) -> dict[str, Change]:
     if isinstance(methods, str):
         raise TypeError(f"methods must be a list of names; pass [{methods!r}]")
-    if methods is None:
-        # Where there is no hard limit, to extrapolate is to run unchanged.
-        methods = [m for m in methods_for(model) if m != EXTRAPOLATE or model.text_parts[0].hard_limit]
-    chosen = [check_method(model, method) for method in methods]
+    chosen = [check_method(model, method) for method in (default_methods(model) if methods is None else methods)]
     return {m: lengthen(model, checkpoint.config, Request(m, length, trained)) for m in chosen if length > original}
-
-
-def _samples(pieces: Iterator[str], tokenizer: Any, starts: list[int], count: int, fix: str) -> Iterator[Tensor]:
-    """`count` tokens from each start, holding and tokenizing little more of the text than that."""
-    held, offset = "", 0  # `held` begins at character `offset`
-    for start in starts:
-        size = 4 * (count + _MARGIN)
-        while True:
-            for piece in itertools.chain([""], pieces):
-                held += piece
-                dropped = min(start - offset, len(held))
-                held, offset = held[dropped:], offset + dropped
-                if len(held) >= size:
-                    break
-            ids = tokenizer(held[:size], verbose=False)["input_ids"]
-            if len(held) < size or len(ids) >= count + _MARGIN:
-                break
-            size *= 2
-        if len(ids) < count:
-            where = f" from character {start:,} on" if start else ""
-            raise ValueError(f"the text has {len(ids):,} tokens{where}, but length={count - 1} needs {count:,}; {fix}")
-        yield torch.tensor(ids[:count])
 
 
 def _ranges(length: int, count: int) -> list[tuple[int, int]]:

@@ -4,6 +4,8 @@ import copy
 from dataclasses import replace
 
 from posenc import checks
+from posenc.pretrained import capping
+from posenc.pretrained.capping import Capping
 from posenc.pretrained.description import Model, settings_of
 from posenc.pretrained.keys import Config
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Part, Request
@@ -23,8 +25,18 @@ def methods_for(model: Model) -> tuple[str, ...]:
     return tuple(method for method in needy[0] if all(method in offer for offer in needy))
 
 
+def capping_methods(model: Model) -> tuple[str, ...]:
+    """Those that change the attention, and which only posenc applies."""
+    applies = model.main.family.causal and any(part.row.can_cap(part) for part in model.text_parts)
+    return capping.METHODS if applies else ()
+
+
 def check_method(model: Model, method: str | None) -> str:
-    methods = methods_for(model)
+    methods = (*methods_for(model), *capping_methods(model))
+    if method in capping.METHODS and method not in methods:
+        need = "whose layers rotate at every distance" if model.main.family.causal else "that is causal"
+        choices = f"; choose from {', '.join(methods)}" if methods else ""
+        raise ValueError(f"{method} needs a rotary model {need}, and {model.model_type} is not one{choices}")
     if not methods:
         schemes = " and ".join(dict.fromkeys(part.scheme for part in growing_parts(model)))
         raise ValueError(f"there is no method to enlarge the {schemes} encoding of {model.model_type}")
@@ -46,6 +58,10 @@ def check_trained_length(model: Model, trained_length: int | None) -> None:
 def lengthen(model: Model, config: Config, request: Request) -> Change:
     """`config` is the whole of the one that `model` describes, and is left as it is."""
     whole = copy.deepcopy(dict(config))
+    whole.pop(capping.KEY, None)
+    if request.method in capping.METHODS:
+        method = Capping(request.method, request.size, request.trained_length).completed(model.text_parts[0].length or 0)
+        return Change(whole | {capping.KEY: method.settings()})
     change = Change(settings_of(model.main, whole))
     is_untyped = "model_type" not in change.config
     change.config.setdefault("model_type", model.main.model_type)

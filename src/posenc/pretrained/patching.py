@@ -7,14 +7,25 @@ from torch import nn
 
 from posenc import checks
 from posenc.pretrained import families, kinds
+from posenc.pretrained.capping import Capping
 from posenc.pretrained.description import own_tower
 from posenc.scaling import Scaling
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
-def patch(model: Network, *, scaling: Scaling | None = None, length: int | None = None) -> Network:
-    """Make a loaded rotary model use exact angles and posenc's rotation, and return it. `unpatch` undoes this.
+def patch(
+    model: Network,
+    *,
+    scaling: Scaling | None = None,
+    length: int | None = None,
+    method: str | None = None,
+    trained_length: int | None = None,
+    window: int | None = None,
+    group: int | None = None,
+    leak: float | None = None,
+) -> Network:
+    """Give a loaded rotary model exact angles, or a `method` for longer input, and return it. `unpatch` undoes this.
 
     No other instance changes, and nor do the weights, the config or what `save_pretrained` writes. The settings are
     read from `model.config` now, and the model's own code is run on them: if it differs from ours, nothing is patched.
@@ -23,7 +34,13 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
     Args:
         scaling: a rule to use in place of the config's. Sliding-window layers with a base of their own keep theirs.
         length: the length that `DynamicNTK` and `LongRoPE` scale for. Without it each row uses its own highest
-            position; with it, cached decoding equals one full pass.
+            position; with it, cached decoding equals one full pass. With a method, it is the longest input.
+        method: `"rerope"`, `"self-extend"` or `"window"`, for a causal model. Input no longer than the window takes the
+            model's own path.
+        trained_length: by default the length that the config provides for.
+        window: by default a half, a quarter or the whole of that, in the order of the methods.
+        group: for `SelfExtend`; by default one that keeps `length` well within the trained distances.
+        leak: for `ReRoPE`.
 
     Examples:
         >>> import torch
@@ -34,17 +51,26 @@ def patch(model: Network, *, scaling: Scaling | None = None, length: int | None 
         True
     """
     length = None if length is None else checks.integer("length", length, 1)
+    settings: dict[str, Any] = {"trained_length": trained_length, "window": window, "group": group, "leak": leak}
+    if method is None and (given := [name for name, value in settings.items() if value is not None]):
+        raise ValueError(f"{given[0]} is a setting of a method; pass method='rerope', 'self-extend' or 'window'")
+    capping = None if method is None else Capping(method, length, **settings)
     plans: list[Callable[[], None]] = []  # all that can fail comes before the first change
     for module in towers(_checked(model)):
         model_type = module.config.model_type
         if families.is_known(model_type) and (family := families.family(model_type)).rows:
             for kind, parts in own_tower(model_type, family, module.config.to_dict()).by_kind().items():
-                plans += filter(None, [kind.patch(parts, module, scaling, length)])
+                if capping is None:
+                    plans += filter(None, [kind.patch(parts, module, scaling, length)])
+                elif family.causal:
+                    plans += filter(None, [kind.cap(parts, module, scaling, capping)])
     if not plans:
         model_type = getattr(getattr(model, "config", None), "model_type", None)
-        if model_type:
-            families.family(model_type)  # which says why, if the type is not known
-        raise ValueError(f"patch needs a rotary model of transformers, but got {model_type or type(model).__name__}")
+        family_of_whole = families.family(model_type) if model_type else None  # it says why, if the type is not known
+        if capping is not None and family_of_whole is not None and family_of_whole.rows and not family_of_whole.causal:
+            raise ValueError(f"{method} needs a causal language model, but got {model_type}")
+        needs = method or "patch"
+        raise ValueError(f"{needs} needs a rotary model of transformers, but got {model_type or type(model).__name__}")
     unpatch(model)
     for apply in plans:
         apply()

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from logging import CRITICAL
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from posenc import _extras
 from posenc.pretrained.checkpoint import CONFIG, Checkpoint
+from posenc.pretrained.description import Model
 from posenc.pretrained.keys import Config
 from posenc.pretrained.weight_names import refuse_wrapped
 
@@ -59,15 +60,26 @@ def _config_class(transformers: Any, model_type: str) -> Any:
     return transformers.CONFIG_MAPPING[model_type]
 
 
+def class_name(config: Config, model: Model) -> str:
+    """That which the checkpoint was saved from, or failing that an Auto class."""
+    with transformers_doing("find the model's class") as transformers:
+        for name in config.get("architectures") or ():
+            found = getattr(transformers, name, None)
+            if isinstance(found, type) and issubclass(found, torch.nn.Module):
+                return str(name)
+    is_wrapped = model.family.towers and model.main.family.causal
+    return language_model_class(config["model_type"]) if is_wrapped else "AutoModel"
+
+
 def load_network(
-    folder: Path, config: Config, class_name: str, dtype: torch.dtype | str, tables: Mapping[str, Tensor] | None = None
+    folder: Path, config: Config, kind: str, dtype: torch.dtype | str, tables: Mapping[str, Tensor] | None = None, **options: Any
 ) -> tuple[Any, list[str]]:
     """The model that `config` describes, with `tables` in place of the folder's; and the weights that it lacks.
 
     Those can only be a head's, or harmless: a base model that would run on random weights is an error.
     """
     with transformers_doing("load the model") as transformers:
-        network, info = getattr(transformers, class_name).from_pretrained(
+        network, info = getattr(transformers, kind).from_pretrained(
             folder,
             config=_config_class(transformers, config["model_type"]).from_dict(_settings(config)),
             generation_config=transformers.GenerationConfig(),  # or it may read the folder's config.json for one
@@ -77,6 +89,7 @@ def load_network(
             local_files_only=True,
             ignore_mismatched_sizes=True,  # they are filled or refused below
             output_loading_info=True,
+            **options,
         )
     for name, saved, wanted in sorted(info["mismatched_keys"]):
         # transformers adds or drops the prefix of the base model as the class needs.
@@ -144,8 +157,15 @@ def load_tokenizer(folder: Path) -> Any:
             return transformers.AutoTokenizer.from_pretrained(copied, trust_remote_code=False, local_files_only=True)
 
 
-def logits_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[tuple[int, Tensor]]:
-    """Feed a causal model through its cache. Yield how many tokens are done, and the new logits from `first` on."""
+class Chunk(NamedTuple):
+    tokens: int
+    end: int  # how many are done
+    logits: Tensor
+    cache: Any
+
+
+def read_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[Chunk]:
+    """Feed a causal model through its cache, keeping the logits from position `first` on."""
     cache = None
     for start in range(0, len(ids), CHUNK):
         end = min(start + CHUNK, len(ids))
@@ -153,4 +173,4 @@ def logits_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[tupl
         with torch.inference_mode():
             out = network(input_ids=ids[None, start:end], use_cache=True, logits_to_keep=max(wanted, 1), cache=cache)
         cache = out.cache
-        yield end, out.logits[0, :wanted]
+        yield Chunk(end - start, end, out.logits[0, :wanted], cache)

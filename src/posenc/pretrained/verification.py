@@ -1,4 +1,4 @@
-"""Running a written checkpoint at its new size, the way that its users will: with plain transformers."""
+"""Running a written checkpoint at its new size, the way that its users will."""
 
 from inspect import signature
 from pathlib import Path
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from posenc._progress import ProgressCallback
-from posenc.pretrained import limits, running
+from posenc.pretrained import capping, limits, running
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import Model
 from posenc.pretrained.parts import describe_checkpoint, with_weights
-from posenc.pretrained.patching import towers
+from posenc.pretrained.patching import patch, towers
 
 _TASK = "running the result"
 
@@ -24,10 +24,13 @@ def run(folder: Path, size: int, device: torch.device, report: ProgressCallback)
     report(_TASK, 0, size)
     # Most processors are slow at 16-bit arithmetic.
     dtype = torch.float32 if device.type == "cpu" else "auto"
-    network, _ = running.load_network(folder, checkpoint.config, _class_name(checkpoint, model), dtype)
+    network, _ = running.load_network(folder, checkpoint.config, running.class_name(checkpoint.config, model), dtype)
     tower = _main_tower(network, model)
     compared = _compare(tower, model)
-    if model.text_parts:
+    if method := capping.recorded(checkpoint.config):
+        patch(network, **method.settings())
+        done = f"{size:,} tokens under {method.method}"
+    elif model.text_parts:
         _check_tokenizer(checkpoint, folder, size)
         done = f"{size:,} tokens"
     else:
@@ -44,16 +47,6 @@ def run(folder: Path, size: int, device: torch.device, report: ProgressCallback)
         raise ValueError(f"the result gives NaN or infinity on {done}, so nothing was written; check the source")
     report(_TASK, size, size)
     return f"reloaded as {type(network).__name__} and run on {done}; its weights loaded{compared}"
-
-
-def _class_name(checkpoint: Checkpoint, model: Model) -> str:
-    with running.transformers_doing("find the model's class") as transformers:
-        for name in checkpoint.config.get("architectures") or ():
-            found = getattr(transformers, name, None)
-            if isinstance(found, type) and issubclass(found, torch.nn.Module):
-                return str(name)
-    is_wrapped = model.family.towers and model.main.family.causal
-    return running.language_model_class(checkpoint.config["model_type"]) if is_wrapped else "AutoModel"
 
 
 def _main_tower(network: Any, model: Model) -> Any:
@@ -100,9 +93,9 @@ def _run_text(network: Any, tower: Any, model: Model, length: int, report: Progr
     if model.family.towers and network.config.is_encoder_decoder and not tower.config.is_encoder_decoder:
         network, config = tower, tower.config  # a decoder runs without its encoder
     if model.main.family.causal and network.can_generate():
-        for done, logits in running.logits_in_chunks(network, ids, length - 1):  # noqa: B007
-            report(_TASK, done, length)
-        return logits
+        for chunk in running.read_in_chunks(network, ids, length - 1):
+            report(_TASK, chunk.end, length)
+        return chunk.logits
     inputs = {"input_ids": ids[None]}
     if config.is_encoder_decoder and len(model.text_parts) < len(model.main.parts):
         frames = 2 * config.max_source_positions  # Whisper's convolutions halve them

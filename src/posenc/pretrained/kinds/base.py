@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from posenc import Encoding
+from posenc.pretrained.capping import Capping
 from posenc.pretrained.keys import Config, Key
 from posenc.scaling import Scaling
 
@@ -100,9 +101,20 @@ class Kind:
         """Check all that can fail, and return the function that puts `parts` into a loaded model."""
         return None
 
+    def can_cap(self, part: Part) -> bool:
+        """Whether `cap` is worth trying."""
+        return False
+
+    @classmethod
+    def cap(
+        cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, method: Capping
+    ) -> Callable[[], None] | None:
+        """As `patch`, with a method that changes the attention of a causal model."""
+        return None
+
     @classmethod
     def unpatch(cls, model: nn.Module) -> None:
-        """Undo `patch`."""
+        """Undo `patch` and `cap`."""
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Kind":

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from posenc import Encoding
+from posenc.pretrained.capping import Capping
 from posenc.pretrained.keys import Config, mapping
 from posenc.pretrained.kinds.base import Change, Part, Request
-from posenc.pretrained.kinds.rotary import angles, lengthening, patching, settings
-from posenc.pretrained.kinds.rotary.spec import Rotation
+from posenc.pretrained.kinds.rotary import angles, capping, lengthening, patching, settings
+from posenc.pretrained.kinds.rotary.spec import Rotation, is_local
 from posenc.scaling import Scaling
 
 _SHOWN = ("head_dim", "rotary_dim", "base", "layout", "scaling", "attention_factor")
@@ -95,10 +96,22 @@ class Row(Rotation):
     def patch(
         cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, length: int | None
     ) -> Callable[[], None]:
-        rows: list[Any] = [part.row for part in parts]
-        used = [part for part, row in zip(parts, rows, strict=True) if part.scheme != "none" and row.is_used(tower)]
-        return patching.plan(used, tower, scaling, length)
+        return patching.plan(_used(parts, tower), tower, scaling, length)
+
+    def can_cap(self, part: Part) -> bool:
+        return self.patchable and part.scheme != "none" and not is_local(part.name)
+
+    @classmethod
+    def cap(
+        cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, method: Capping
+    ) -> Callable[[], None]:
+        return capping.plan(_used(parts, tower), tower, scaling, method)
 
     @classmethod
     def unpatch(cls, model: nn.Module) -> None:
         patching.undo(model)
+
+
+def _used(parts: Sequence[Part], tower: nn.Module) -> list[Part]:
+    rows: list[Any] = [part.row for part in parts]
+    return [part for part, row in zip(parts, rows, strict=True) if part.scheme != "none" and row.is_used(tower)]

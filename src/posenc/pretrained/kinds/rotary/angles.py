@@ -21,13 +21,15 @@ class Angles(nn.Module):
     Args:
         rotaries: by layer type, which is None in a model that has one.
         form: that which the model's own function takes; None for one value a pair, in float32, which ours takes.
+        defers: give the angles of `original` for as long as no cast has rounded its frequencies.
     """
 
     def __init__(
-        self, original: nn.Module, rotaries: Mapping[Any, RotaryBase], form: AngleFormat | None, length: int | None
+        self, original: nn.Module, rotaries: Mapping[Any, RotaryBase], form: AngleFormat | None, length: int | None, defers: bool = False
     ) -> None:
         super().__init__()
         self.original, self.form, self.length = original, form, length  # as a child, it follows the model's device
+        self.defers = defers
         self.rotaries = nn.ModuleDict({name or "all": copy.deepcopy(rotary) for name, rotary in rotaries.items()})
         self.rotaries.to(next(original.buffers(), torch.empty(0)).device)
 
@@ -39,8 +41,10 @@ class Angles(nn.Module):
                 raise
             return getattr(self.original, name)  # some models ask it for their layer types
 
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str = "all") -> Any:
-        rotary: Any = self.rotaries[layer_type]
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
+        if self.defers and all(buffer.itemsize >= 4 for buffer in self.original.buffers()):
+            return self.original(x, position_ids, *filter(None, [layer_type]))
+        rotary: Any = self.rotaries[layer_type or "all"]
         if rotary.axes:
             position_ids = position_ids.expand(rotary.axes, -1, -1).movedim(0, -1)
         cos, sin = rotary.cos_sin(position_ids, length=self.length, dtype=torch.promote_types(x.dtype, torch.float32))

@@ -1,15 +1,12 @@
 """posenc's rotation inside a loaded transformers model.
 
-A model computes its angles in one module, and each attention layer applies them by calling a global function of its
-source file. Replacing that function would change every model of the class. So each layer gets a subclass whose
-`forward` is the same code with its own copy of the globals.
+A model computes its angles in one module, and each attention layer applies them by calling a global function.
 """
 
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -17,8 +14,8 @@ from torch import Tensor, nn
 
 from posenc import RotaryBase, functional
 from posenc.pretrained.kinds.base import Part
-from posenc.pretrained.kinds.rotary import settings
-from posenc.pretrained.kinds.rotary.angles import TOLERANCE, Angles, difference, own_modules, rotary_modules
+from posenc.pretrained.kinds.rotary import redirection, settings
+from posenc.pretrained.kinds.rotary.angles import TOLERANCE, Angles, difference, rotary_modules
 from posenc.pretrained.kinds.rotary.spec import Rotation, is_local
 from posenc.scaling import Scaling
 
@@ -30,22 +27,27 @@ _TOKENS = 8
 
 def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int | None) -> Callable[[], None]:
     row: Any = parts[0].row
-    model_type, modules = tower.config.model_type, rotary_modules(tower)
-    if not row.patchable or not modules:
-        raise ValueError(f"patch cannot replace the angles of {model_type}; use from_config in code of your own")
-    own: dict[Any, Any] = {part.row.layer_type: part.encoding for part in parts}  # type: ignore[attr-defined]
+    modules = _modules(row, tower)
     layers = _layers(tower, row) if row.operands else []
-    for original in {type(module): module for _, _, module in modules}.values():
-        _check(original, tower.config, own, row, [type(layer) for layer, _ in layers])
-    scaled = {name: _with_rule(part, scaling) for name, part in zip(own, parts, strict=True)}
+    scaled, _ = _checked(parts, tower, scaling, [type(layer) for layer, _ in layers])
 
     def apply() -> None:
         for parent, name, original in modules:
             setattr(parent, name, Angles(original, scaled, None if row.operands else row.angles, length))
         for layer, patched in layers:
-            _become(layer, patched)
+            redirection.become(layer, patched)
 
     return apply
+
+
+def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int) -> list[Any]:
+    """In place of each rotary module, one for the model's own rotation. It changes the angles only where it must."""
+    row: Any = parts[0].row
+    modules = _modules(row, tower)
+    scaled, is_changed = _checked(parts, tower, scaling, [])
+    is_fixed = not any(getattr(getattr(each, "scaling", None), "depends_on_length", False) for each in scaled.values())
+    defers = scaling is None and is_fixed and not is_changed and not parts[0].hard_limit
+    return [(parent, name, Angles(own, scaled, row.angles, length, defers)) for parent, name, own in modules]
 
 
 def undo(model: nn.Module) -> None:
@@ -53,8 +55,29 @@ def undo(model: nn.Module) -> None:
         for name, child in list(module.named_children()):
             if isinstance(child, Angles):
                 setattr(module, name, child.original)
-        if original := getattr(type(module), "_unpatched", None):
-            _become(module, original)
+        if type(module) is not redirection.unpatched(module):
+            redirection.become(module, redirection.unpatched(module))
+
+
+def _modules(row: Rotation, tower: Any) -> list[tuple[nn.Module, str, nn.Module]]:
+    modules = rotary_modules(tower)
+    if not row.patchable or not modules:
+        model_type = tower.config.model_type
+        raise ValueError(f"patch cannot replace the angles of {model_type}; use from_config in code of your own")
+    return modules
+
+
+def _checked(
+    parts: Sequence[Part], tower: Any, scaling: Scaling | None, layers: list[type]
+) -> tuple[dict[Any, RotaryBase], bool]:
+    """The new encodings by type of layer, and whether the model's frequencies have been changed since it was built."""
+    row: Any = parts[0].row
+    own: dict[Any, Any] = {part.row.layer_type: part.encoding for part in parts}  # type: ignore[attr-defined]
+    originals = {type(module): module for _, _, module in rotary_modules(tower)}.values()
+    changes = [_is_changed(original, _check(original, tower.config, own, row, layers)) for original in originals]
+    if any(changes):
+        warnings.warn("this model's frequencies are not those of its config; patch follows the config", stacklevel=5)
+    return {name: _with_rule(part, scaling) for name, part in zip(own, parts, strict=True)}, any(changes)
 
 
 def _with_rule(part: Part, scaling: Scaling | None) -> RotaryBase:
@@ -66,8 +89,8 @@ def _with_rule(part: Part, scaling: Scaling | None) -> RotaryBase:
     return settings.build(row, old.head_dim, sections, base=old.base, rotary_dim=old.rotary_dim, scaling=scaling)
 
 
-def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, layers: list[Any]) -> None:
-    """Raise unless the model's own code, given this config, computes what is about to replace it."""
+def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, layers: list[Any]) -> nn.Module:
+    """Raise unless the model's own code computes what is about to replace it. Return a new module like `original`."""
     with torch.device("cpu"), torch.no_grad():
         fresh = type(original)(config)
         for layer_type, rotary in rotaries.items():
@@ -77,8 +100,7 @@ def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, 
                 function = inspect.unwrap(getattr(kind, "_unpatched", kind).forward).__globals__[_APPLY]
                 if (error := _rotation_error(function, fresh, rotary, layer_type, row)) > TOLERANCE:
                     raise _mismatch(config, f"its {_APPLY} differs by {error:.2g} from layout={row.layout!r}")
-    if _is_changed(original, fresh):
-        warnings.warn("this model's frequencies are not those of its config; patch follows the config", stacklevel=5)
+    return fresh  # type: ignore[no-any-return]
 
 
 def _is_changed(original: nn.Module, fresh: nn.Module) -> bool:
@@ -127,43 +149,13 @@ def _rotation(operands: int, layout: Any, channels: Any, heads_last: bool) -> Ca
 
 def _layers(tower: nn.Module, row: Rotation) -> list[tuple[nn.Module, type]]:
     """Each attention layer, and the class that it is to have."""
-    rotation, found = _rotation(row.operands, row.layout, row.channels, row.angles == "sines first"), []
-    for module in own_modules(tower):
-        original: Any = getattr(type(module), "_unpatched", type(module))
-        if _APPLY in getattr(getattr(inspect.unwrap(original.forward), "__code__", None), "co_names", ()):
-            if "forward" in vars(module) and "_old_forward" not in vars(module):
-                raise ValueError(f"something has replaced {original.__name__}.forward on this model; patch before it")
-            found.append((module, _subclass(original, rotation)))
-    if not found:
+    layers = redirection.layers_using(_APPLY, tower)
+    if not layers:
         raise ValueError(f"no layer of {type(tower).__name__} calls {_APPLY}; patch before other libraries change it")
-    return found
+    rotation = _rotation(row.operands, row.layout, row.channels, row.angles == "sines first")
+    return [(layer, _subclass(redirection.unpatched(layer), rotation)) for layer in layers]
 
 
 @cache
 def _subclass(original: Any, rotation: Callable[..., Any]) -> type:
-    members = {"forward": _redirected(original.forward, rotation), "_unpatched": original, "__module__": __name__}
-    return type(original.__name__, (original,), members)  # transformers finds layers by the name of their class
-
-
-def _redirected(function: Any, rotation: Callable[..., Any]) -> Any:
-    """A copy of `function`, and of each decorator round it, that calls our rotation."""
-    scope, cells = function.__globals__, function.__closure__ or ()
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells):
-            raise ValueError(
-                f"{function.__qualname__} rotates in a way that patch does not know; patch an unchanged model"
-            )
-        cells = tuple(CellType(_redirected(inner, rotation)) if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        # Given a module's name, torch.compile would look the globals up there.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | {_APPLY: rotation}
-    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return copy
-
-
-def _become(layer: Any, kind: Any) -> None:
-    layer.__class__ = kind
-    if "_old_forward" in vars(layer):  # where accelerate's hooks keep the method, for a model on several devices
-        layer._old_forward = MethodType(kind.forward, layer)
+    return redirection.subclass(original, _APPLY, rotation)

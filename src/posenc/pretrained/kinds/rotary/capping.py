@@ -1,0 +1,152 @@
+"""Putting ReRoPE, Self-Extend or a sliding window into a loaded transformers model."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from posenc import Rotary
+from posenc.functional import PairLayout
+from posenc.pretrained.capping import WINDOW, Capping
+from posenc.pretrained.kinds.base import Part
+from posenc.pretrained.kinds.rotary import patching, redirection
+from posenc.pretrained.kinds.rotary.angles import Angles, own_modules, rotary_modules
+from posenc.pretrained.kinds.rotary.attention import Capped, check_implementation
+from posenc.scaling import Scaling
+
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+#: How far a layer's keys may be from those expected, as a share of their size. Rounding to bfloat16 makes 0.02.
+_TOLERANCE = 0.1
+_FAR = 1000  # the position at which they are compared, if the model has so many
+
+
+def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capping) -> Callable[[], None]:
+    config, own_length = tower.config, parts[0].length
+    assert own_length is not None
+    capping = given.completed(own_length)
+    assert capping.window is not None
+    check_implementation(config._attn_implementation)
+    layers = redirection.layers_using(_INTERFACE, tower)
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in own_modules(tower))
+    if not layers or has_indexer:
+        raise _refusal(config, capping, "its layers choose which keys to see" if has_indexer else "it has its own")
+
+    angles = patching.angles_for(parts, tower, scaling, own_length)
+    with _trial(tower, angles, layers) as keys, torch.no_grad():
+        position = min(_FAR, own_length - 1)
+        ids = torch.full((2, 1), config.vocab_size // 2, device=tower.device)
+        tower.base_model(input_ids=ids, position_ids=ids.new_tensor([[0], [position]]), use_cache=False)
+    rotaries = list(angles[0][2].rotaries.values())
+    classes = {}
+    for layer, key in keys.items():
+        rotary = _rotary_of(key, rotaries, position, own_length, config, capping)
+        if not _is_local(layer, config, capping) and (rotary is not None or capping.method == WINDOW):
+            original = redirection.unpatched(layer)
+            capped = Capped(_interface(original), capping.encoding(rotary or Rotary(2)), capping.window)
+            classes[layer] = redirection.subclass(original, _INTERFACE, capped)
+    if not classes:
+        raise ValueError(
+            f"every layer of this {config.model_type} that rotates sees only a window, so {capping.method} has no "
+            "distance to shorten; use method='extrapolate'"
+        )
+
+    def apply() -> None:
+        for parent, name, module in angles:
+            setattr(parent, name, module)
+        for layer, patched in classes.items():
+            redirection.become(layer, patched)
+
+    return apply
+
+
+class _Recorder:
+    """Stands in for transformers' attention functions, and keeps the keys of each layer that attends to its own."""
+
+    def __init__(self, interface: Any, keys: dict[nn.Module, Tensor]) -> None:
+        self.interface, self.keys = interface, keys
+
+    def get_interface(self, *choice: Any) -> Callable[..., Any]:
+        def attend(module: nn.Module, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+            self.keys[module] = key
+            return self.interface.get_interface(*choice)(module, query, key, *rest, **options)
+
+        return attend
+
+
+@contextmanager
+def _trial(tower: Any, angles: list[tuple[nn.Module, str, Angles]], layers: list[nn.Module]) -> Iterator[dict[Any, Any]]:
+    """The model in eval mode with the new angles, recording its keys. Afterwards it is as it was."""
+    children = [(parent, name, getattr(parent, name)) for parent, name, _ in rotary_modules(tower)]
+    classes = [type(layer) for layer in layers]
+    modes = {module: module.training for module in tower.modules()}
+    keys: dict[nn.Module, Tensor] = {}
+    try:
+        tower.eval()
+        for parent, name, module in angles:
+            setattr(parent, name, module)
+        for layer in layers:
+            original = redirection.unpatched(layer)
+            redirection.become(layer, redirection.subclass(original, _INTERFACE, _Recorder(_interface(original), keys)))
+        yield keys
+    finally:
+        for parent, name, child in children:
+            setattr(parent, name, child)
+        for layer, kind in zip(layers, classes, strict=True):
+            redirection.become(layer, kind)
+        for each, mode in modes.items():
+            each.training = mode
+
+
+def _rotary_of(
+    key: Tensor, rotaries: list[Any], position: int, length: int, config: Any, capping: Capping
+) -> Rotary | None:
+    """What takes a layer's key for one token from position 0 to `position`; None if nothing needs to.
+
+    A lone token attends only to itself, so every layer has the same input at both. Some models reorder the channels
+    as they rotate, so both layouts are tried.
+    """
+    first, moved = key.float().split(1)
+
+    def error(rotary: Rotary | None) -> float:
+        expected = first if rotary is None else rotary.shift(first, position)
+        return float((moved - expected).norm())
+
+    candidates: list[Rotary | None] = [
+        Rotary(
+            each.head_dim,
+            frequencies=torch.atleast_2d(each.frequencies(length)).sum(0),  # text moves along every axis at once
+            layout=layout,
+            channels=each.channels,
+            direction=each.direction,
+        )
+        for each in rotaries
+        for layout in get_args(PairLayout)
+        if each.head_dim == key.shape[3]
+    ]
+    best = min([None, *candidates], key=error)
+    size = float(moved.norm()) / 2 if best is None else error(None)
+    if key.shape[2] != 1 or not error(best) <= _TOLERANCE * size:
+        raise _refusal(config, capping, "its keys do not turn as its family says")
+    return best
+
+
+def _is_local(layer: Any, config: Any, capping: Capping) -> bool:
+    """Whether it has a window of its own, and so never meets a distance that it was not trained on."""
+    types = getattr(config, "layer_types", None)
+    kind = types[layer.layer_idx % len(types)] if types else "sliding"
+    key = "sliding_window" if "sliding" in kind else "attention_chunk_size" if "chunked" in kind else ""
+    size = getattr(config, key, None)
+    if size and capping.trained_length < size < (capping.length or size):
+        raise ValueError(f"this model's own window of {size:,} tokens is past its trained length; lower length= to it")
+    return bool(size) and size <= capping.trained_length
+
+
+def _interface(layer_class: Any) -> Any:
+    return inspect.unwrap(layer_class.forward).__globals__[_INTERFACE]
+
+
+def _refusal(config: Any, capping: Capping, cause: str) -> ValueError:
+    return ValueError(f"{capping.method} cannot replace the attention of {config.model_type}: {cause}")
