@@ -10,5 +10,5 @@ if __name__ == "__main__":
     steady_allocator()
     info()
     print()
-    for name in sys.argv[1:] or ("accuracy", "sinusoid", "rotation", "bias", "schemes", "explorer"):
+    for name in sys.argv[1:] or ("accuracy", "sinusoid", "rotation", "bias", "schemes", "capping", "explorer"):
         importlib.import_module(f"benchmarks.{name}").main()

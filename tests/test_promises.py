@@ -202,9 +202,9 @@ def test_only_learned_weights_are_state(name):
 def test_repr_rebuilds_the_module_and_options_are_fixed(name):
     block, x = Block(name), torch.randn(2, 12, DIM)
     expected, state = block(x), block.state_dict()
-    block.pe = eval(
-        f"{type(block.pe).__name__}({block.pe.extra_repr()})", vars(posenc.encodings) | vars(posenc.scaling)
-    )
+    source = f"{type(block.pe).__name__}({block.pe.extra_repr()})"
+    source = repr(block.pe) if isinstance(block.pe, posenc.CappedRotary) else source
+    block.pe = eval(source, vars(posenc.encodings) | vars(posenc.scaling))
     block.load_state_dict(state)
     assert torch.equal(block(x), expected)
     for option in block.pe.get_options():

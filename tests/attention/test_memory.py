@@ -64,6 +64,12 @@ def test_nothing_is_length_by_length(name, option):
     check_linear(build(name, 2).float().attend, **OPTIONS[option])
 
 
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
+def test_nor_with_distances_that_are_capped(option):
+    check_linear(posenc.SelfExtend(posenc.Rotary(4), window=50, group=4).attend, **OPTIONS[option])
+
+
 @pytest.mark.parametrize("name", ["shaw", "transformer-xl", "disentangled"])
 @pytest.mark.parametrize("option", ["none", "ring"])
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from posenc.pretrained import evaluate, extend, running
+from posenc.pretrained import evaluate, extend, load_model, running
 from tests.pretrained import tiny
 
 LENGTH = 42  # no multiple of the chunk or of the stride
@@ -53,7 +53,7 @@ def test_each_method_scores_as_the_checkpoint_that_extend_writes(model_type, tmp
     assert len(found) > 2
     for method in found.keys() - {"unchanged", "sliding window"}:
         extend(tmp_path / "source", tmp_path / method, length=LENGTH, method=method, check=False)
-        extended = tiny.reload(tmp_path / method)
+        extended = (load_model if method in ("rerope", "self-extend") else tiny.reload)(tmp_path / method)
         inside, losses = sum(one_pass(extended, short)) / tiny.LENGTH, one_pass(extended, ids)
         assert found[method].buckets == close(losses)
         assert found[method].beyond == close(sum(losses[tiny.LENGTH :]) / (LENGTH - tiny.LENGTH))
@@ -93,7 +93,8 @@ def test_progress_reaches_its_total_a_chunk_at_a_time(tmp_path):
     calls = []
     scores(tmp_path, methods=["yarn"], report=lambda *call: calls.append(call))
     assert [done for task, done, _ in calls if task == "yarn"] == [0, 11, 22, 33, 42]
-    assert {task: done == total for task, done, total in calls} == {"unchanged": 1, "sliding window": 1, "yarn": 1}
+    tasks = "all methods", "unchanged", "sliding window", "yarn"
+    assert {task: done == total for task, done, total in calls} == dict.fromkeys(tasks, True)
 
 
 def test_a_nested_language_model(tmp_path):
@@ -103,7 +104,7 @@ def test_a_nested_language_model(tmp_path):
 
 def test_replacing_a_rule_is_noted(tmp_path):
     tiny.save(tmp_path, "llama", rope_parameters={"rope_type": "linear", "factor": 2.0})
-    (note,) = evaluate(tmp_path, tiny.TEXT, length=LENGTH, methods=["yarn", "ntk"]).notes
+    (note,) = evaluate(tmp_path, tiny.TEXT, length=LENGTH, methods=["yarn", "ntk"], samples=0).notes
     assert note == "the model's own Linear rule is replaced by one that scales from 8 tokens"
 
 

@@ -104,7 +104,7 @@ def test_an_existing_rule_is_replaced_only_on_request(source, out, tmp_path):
         extend(source, out, length=LONGER)
     done = extend(source, out, length=LONGER, method="linear", replace_scaling=True)
     assert repr(load(out)) == repr(posenc.Rotary(16, base=300, scaling=scaling.Linear(5)))
-    assert done.notes == ["the model's own YaRN rule is replaced by one that scales from 8 tokens"]
+    assert done.notes[0] == "the model's own YaRN rule is replaced by one that scales from 8 tokens"
     extend(source, tmp_path / "kept", length=LONGER, method="extrapolate")
     assert repr(load(tmp_path / "kept")) == repr(load(source))
 

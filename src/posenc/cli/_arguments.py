@@ -35,7 +35,7 @@ def integers(flag: str, values: Sequence[str] | None) -> list[int] | None:
 
 def scheme_names(values: Sequence[str] | None) -> Sequence[str]:
     """Registered names, typed in any case. `package.module:factory` is imported, and registered under that name."""
-    for name in split(values):
+    for name in (item.partition("+")[0] for item in split(values)):
         if ":" in name and name not in posenc.registered_schemes():
             sys.path.append("")  # the working folder, as `python -m posenc` has it
             try:
@@ -44,7 +44,10 @@ def scheme_names(values: Sequence[str] | None) -> Sequence[str]:
                 raise ImportError(f"cannot import the scheme {name}: {error}") from error
             posenc.register(name, factory)
     registered = {name.lower(): name for name in posenc.registered_schemes()}
-    return posenc.SCHEMES if values is None else [registered.get(name, name) for name in names(values) or ()]
+    parts = [name.partition("+") for name in names(values) or ()]  # as in rotary+rerope
+    return (
+        posenc.SCHEMES if values is None else [registered.get(name, name) + plus + rest for name, plus, rest in parts]
+    )
 
 
 def with_flags(message: str, command: Any, typed: Sequence[str]) -> str:

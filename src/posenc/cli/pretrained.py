@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -5,6 +6,7 @@ import typer
 
 import posenc
 from posenc.cli._arguments import Json, Overwrite, TextEncoding, integers, names
+from posenc.cli._evaluation import print_evaluation
 from posenc.cli._output import print_json, print_table, progress, say
 
 if TYPE_CHECKING:
@@ -18,7 +20,11 @@ TrainedLength = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
-_METHODS = "yarn, linear, ntk, dynamic or llama3 for a rotary model; interpolate or append for a table; or extrapolate."
+Samples = Annotated[int, typer.Option(help="Stretches of the text to plant needles in, if it has so many; 0 for none.")]
+_METHODS = (
+    "yarn, linear, ntk, dynamic, llama3, rerope, self-extend or window for a rotary model; "
+    "interpolate or append for a table; or extrapolate."
+)
 _ENGINES = "transformers, transformers-4, vllm, sglang, llama.cpp or mlx-lm."
 _HONOURED = {True: "yes", False: "no", None: "not known"}
 
@@ -78,8 +84,9 @@ def evaluate(
     as_json: Json = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    samples: Samples = 3,
 ) -> None:
-    """Measure a causal model's loss by position on your text, with each way of extending it, and rank them."""
+    """Measure a causal model's loss and its use of distant text under each way of extending it, and recommend one."""
     from posenc._text import read_chunks
 
     _check_plot(plot, overwrite)
@@ -88,35 +95,29 @@ def evaluate(
             model, read_chunks(text, encoding=encoding), length=length, buckets=buckets,
             starts=integers("--start", start) or (0,),
             methods=names(method), trained_length=trained_length, device=device.lower(), dtype=dtype.lower(),
-            revision=revision, subfolder=subfolder, report=report,
+            revision=revision, subfolder=subfolder, samples=samples, report=report,
         )  # fmt: skip
+    command = None
+    if found.recommendation is not None and (best := found.recommendation.method) is not None:
+        flags = {"--length": length, "--method": best, "--trained-length": trained_length}
+        flags |= {"--revision": revision, "--subfolder": subfolder}
+        words = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
+        words += ["--replace-scaling"] * found.recommendation.replaces_scaling
+        command = shlex.join(["posenc", "extend", model, *words, "-o", f"{Path(model).resolve().name}-{length}"])
     if as_json:
-        print_json(found)
+        print_json(vars(found) | {"command": command})
     else:
-        edge = f"{min(found.original_length, found.length):,}"
-        say(f"Loss in nats per token at these positions (lower is better), ranked by the loss past {edge}:")
-        say()
-        print_table(
-            ("method", *(f"{first}-{end}" for first, end in found.buckets), "beyond", "inside", "cost"),
-            [
-                (
-                    score.method,
-                    *("cannot run" if loss is None else f"{loss:.2f}" for loss in score.buckets),
-                    "" if score.beyond is None else f"{score.beyond:.2f}",
-                    f"{score.inside:.2f}",
-                    f"{round(score.cost, 2) + 0:+.2f}",
-                )
-                for score in found.scores
-            ],
-        )
-        say()
-        say(f"inside is the loss on an input of {edge} tokens, and cost is what the method adds to that.")
-        say("A low loss does not prove that distant context is used: the sliding window sees none.")
+        print_evaluation(found)
         _remarks("note", found.notes)
+        if found.recommendation is not None:
+            say()
+            say(found.recommendation.summary)
+        if command is not None:
+            say(f"  {command}")
     if plot is not None:  # last, so that a failure here does not lose the figures
         from posenc.pretrained import plots
 
-        posenc.plot.save(plots.losses(found), plot, overwrite=overwrite)
+        posenc.plot.save(plots.evaluation(found), plot, overwrite=overwrite)
 
 
 def extend(
@@ -124,7 +125,9 @@ def extend(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the result.")],
     length: Annotated[int | None, typer.Option(help="The new length in tokens.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The new side of an image in pixels.")] = None,
-    method: Annotated[str | None, typer.Option(help=f"{_METHODS} By default the first that applies.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help=f"{_METHODS} By default the first that applies; best needs --text.")
+    ] = None,
     replace_scaling: Annotated[
         bool, typer.Option("--replace-scaling", help="Replace a scaling rule that the model already has.")
     ] = False,
@@ -137,16 +140,30 @@ def extend(
     as_json: Json = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Measure the result on this file or folder, or - for standard input.")
+    ] = None,
+    encoding: TextEncoding = None,
+    samples: Samples = 3,
 ) -> None:
     """Write a copy of a pretrained model that takes longer text or larger images, and run it to prove that."""
+    from posenc._text import read_chunks
+
     with progress() as report:
         done = posenc.pretrained.extend(
             model, output, length=length, image_size=image_size, method=method and method.lower(),
             replace_scaling=replace_scaling, trained_length=trained_length, check=check, device=device.lower(),
-            engine=engine and engine.lower(), revision=revision, subfolder=subfolder, report=report,
+            engine=engine and engine.lower(), revision=revision, subfolder=subfolder, samples=samples,
+            text=read_chunks(text, encoding=encoding) if text else None, report=report,
         )  # fmt: skip
     if as_json:
         return print_json(done)
+    if done.evaluation is not None:
+        print_evaluation(done.evaluation)
+        _remarks("note", [note for note in done.evaluation.notes if note not in done.notes])
+        if done.evaluation.recommendation is not None:
+            say(done.evaluation.recommendation.summary)
+        say()
     before = "" if done.before is None else f"from {done.before:,} "
     say(f"Wrote {done.output}: {before}to {done.after:,} {'pixels' if length is None else 'tokens'}, by {done.method}.")
     for name, python in done.encodings.items():
@@ -161,7 +178,7 @@ def extend(
         ("engine", "version", "honours it", ""),
         [(verdict.engine, verdict.version, _HONOURED[verdict.honoured], verdict.reason) for verdict in done.engines],
     )
-    _remarks("note", done.notes)
+    _remarks("note", [note.replace(" text= ", " --text ") for note in done.notes])
 
 
 def _size(part: "Finding") -> str:

@@ -47,6 +47,11 @@ class CappedRotary(Encoding):
         self.rotary = rotary
         self.set_options(window=checks.integer("window", window, 1))
 
+    @property
+    def head_dim(self) -> int:
+        """That of `rotary`."""
+        return self.rotary.head_dim
+
     def squeezed(self, positions: Tensor) -> Tensor:
         """Where the tokens at these positions stand when they are far apart."""
         raise NotImplementedError(f"{type(self).__name__} must define squeezed(positions)")
@@ -128,8 +133,12 @@ class ReRoPE(CappedRotary):
     def rotate(
         self, q: Tensor, k: Tensor, positions: Tensor | None = None, *, offset: Offset = 0, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        q, k = self.rotary.rotate(q, k, positions, offset=offset, **options)
-        sharpened = self.sharpened(q, positions, offset=offset)
+        if self.trained_length is None:
+            return self.rotary.rotate(q, k, positions, offset=offset, **options)
+        wide = torch.promote_types(checks.floats("q", q).dtype, torch.float32)  # so that q is rounded only once
+        turned = self.rotary(q.to(wide), positions, offset=offset, length=options.get("length"))
+        sharpened = self.sharpened(turned, positions, offset=offset).to(q.dtype)
+        k = self.rotary(k, positions, offset=offset, **options)
         return q.copy_(sharpened) if options.get("inplace") else sharpened, k
 
     def sharpened(self, q: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
@@ -159,6 +168,26 @@ class SelfExtend(CappedRotary):
     def __init__(self, rotary: RotaryBase, *, window: int, group: int) -> None:
         super().__init__(rotary, window=window)
         self.set_options(group=checks.integer("group", group, 1))
+
+    @classmethod
+    def for_length(
+        cls, rotary: RotaryBase, trained_length: int, length: int, *, window: int | None = None
+    ) -> "SelfExtend":
+        """With groups that fit `length` tokens, and by default a window of a quarter of the trained length.
+
+        The groups use two thirds of the distances past the window, since the longest ones are the least trained.
+
+        Examples:
+            >>> import posenc
+            >>> SelfExtend.for_length(posenc.Rotary(8), 2048, 8192)
+            SelfExtend(Rotary(head_dim=8), window=512, group=8)
+        """
+        trained = checks.integer("trained_length", trained_length, 1)
+        window = max(trained // 4, 1) if window is None else checks.integer("window", window, 1, trained)
+        room = max((trained - window) * 2 // 3, 1)
+        return cls(
+            rotary, window=window, group=max(math.ceil((checks.integer("length", length, 1) - window) / room), 1)
+        )
 
     def squeezed(self, positions: Tensor) -> Tensor:
         return positions // self.group

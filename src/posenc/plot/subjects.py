@@ -8,7 +8,7 @@ import torch
 import posenc
 from posenc.migrate import Audit, Finding, Replacement
 from posenc.plot import grids, growth, relative, tables
-from posenc.plot.charts import Chart, Heatmap, sample
+from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart, sample
 
 _TOKENS = 32
 
@@ -37,9 +37,21 @@ def charts(thing: Any) -> list[Chart]:
         return _of_vectors(thing)
     if isinstance(thing, posenc.RotaryBase) and not thing.axes:
         return relative.wavelengths(thing, None) + relative.scores(thing, 2048)
+    if isinstance(thing, posenc.CappedRotary):
+        return [_capped(thing), *relative.wavelengths(thing.rotary, None)]
     if isinstance(thing, posenc.RelativeBias):
         return [*relative.biases(thing), _attention(thing)]
     return [_attention(thing)]
+
+
+def _capped(encoding: posenc.CappedRotary) -> LineChart:
+    last = torch.tensor([8 * encoding.window], device="cpu")
+    distances = sample(int(last) + 1, 1024)[0]
+    lines = [
+        Line(type(encoding).__name__, distances, -encoding.distances(last, last - distances)[0], COLORS[0]),
+        Line("plain rotary", distances, distances, COLORS[-1], dashed=True),
+    ]
+    return LineChart("The distance that the rotation sees", "distance in tokens", "in positions", lines)
 
 
 def _of_vectors(source: tables.Source) -> list[Chart]:

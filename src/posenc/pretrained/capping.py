@@ -1,10 +1,9 @@
 """The methods that change attention itself. No config of transformers can ask for them, so posenc records its own."""
 
-import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from posenc import Encoding, ReRoPE, RotaryBase, SelfExtend, checks
+from posenc import Encoding, ReRoPE, Rotary, RotaryBase, SelfExtend, checks
 from posenc.pretrained.keys import Config, mapping
 
 REROPE, SELF_EXTEND, WINDOW = METHODS = ("rerope", "self-extend", "window")
@@ -42,8 +41,7 @@ class Capping:
             return replace(self, trained_length=trained, window=window)
         if self.length is None:
             raise ValueError("self-extend needs length=, the longest input, to choose the size of its groups")
-        room = max((trained - window) * 2 // 3, 1)  # the longest distances are the least trained
-        group = max(math.ceil((self.length - window) / room), 1)
+        group = SelfExtend.for_length(Rotary(2), trained, self.length, window=window).group
         return replace(self, trained_length=trained, window=window, group=group)
 
     def encoding(self, rotary: RotaryBase) -> Encoding:
@@ -63,4 +61,4 @@ def recorded(config: Config) -> Capping | None:
     settings = mapping(KEY, config[KEY])
     if unknown := sorted(settings.keys() - {each.name for each in fields(Capping)}):
         raise ValueError(f"{KEY} in the config has the unknown key {unknown[0]!r}; upgrade posenc")
-    return Capping(**{"method": None} | settings)
+    return Capping(settings.pop("method", None), **settings)

@@ -7,7 +7,7 @@ against the engines that run on a CPU.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from posenc import checks
 from posenc.pretrained.keys import UNSCALED_LIMIT
@@ -173,6 +173,20 @@ def prepare(engine: str, model_type: str, method: str, config: dict[str, Any], l
             remedy += " with replace_scaling=True"
         raise ValueError(f"{engine} {row.version} would not honour {method}: it {reason}; {remedy}")
     return notes
+
+
+def verdicts_on_recorded() -> list[Verdict]:
+    """For a method that only `load_model` applies."""
+    return [Verdict(name, row.version, False, "runs the original model") for name, row in ENGINES.items()]
+
+
+def refuse_recorded(engine: str, model_type: str, method: str) -> NoReturn:
+    rules = (
+        _METHODS if engine == "transformers" else ENGINES[checks.choice("engine", engine, ENGINES)].rules(model_type)
+    )
+    others = [name for name in rules if name in _METHODS]
+    remedy = f"use method={others[0]!r}" if others else "leave engine= out"
+    raise ValueError(f"{engine} would not honour {method}, which only load_model applies; {remedy}")
 
 
 def _judge(engine: str, model_type: str, config: Mapping[str, Any], length: int) -> tuple[bool | None, str]:

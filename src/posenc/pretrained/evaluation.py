@@ -166,7 +166,7 @@ def evaluate(
         try:
             scorer.cap()
         except ValueError as error:
-            if methods is not None:
+            if methods is not None and len(changes) == 1:
                 raise
             notes.append(f"{method} was not tried: {error}")
             continue
@@ -179,7 +179,9 @@ def evaluate(
             runs[SLIDING] = _Run(slid, short, scorer.retrieval(SLIDING, cut, ranges) if far else None)
             if near:
                 count = len(near[0].needles)
-                probe = Probe(len(near), count, 1 / count, scorer.retrieval("inside", near, _ranges(inside, len(ranges))))
+                probe = Probe(
+                    len(near), count, 1 / count, scorer.retrieval("inside", near, _ranges(inside, len(ranges)))
+                )
         del scorer  # before the next model is loaded
     clock.finish()
 
@@ -189,10 +191,15 @@ def evaluate(
         notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
     if any(run.long.isnan().any() for run in runs.values()):
         notes.append("some losses are NaN" + ("; try float32" if dtype != "float32" else ""))
-    advice = _recommendation(probe, scores) if probe and length > original else None
+    advice = _recommendation(probe, scores, part.rule is not None) if probe and length > original else None
     return Evaluation(
         checkpoint.name, length, original, starts, ranges, steps, scores, notes, checkpoint.commit, probe, advice
     )
+
+
+def check_causal(model: Model, checkpoint: Checkpoint, task: str) -> None:
+    if not (model.main.family.causal and model.text_parts):
+        raise ValueError(f"{task} needs a causal language model, but {checkpoint.name} is a {model.model_type}")
 
 
 def default_methods(model: Model) -> list[str]:
@@ -241,14 +248,14 @@ def _loss_beyond(score: Score) -> float:
     return math.inf if score.beyond is None or math.isnan(score.beyond) else score.beyond
 
 
-def _recommendation(probe: Probe, scores: list[Score]) -> Recommendation:
+def _recommendation(probe: Probe, scores: list[Score], has_rule: bool) -> Recommendation:
     found = {score.method: score.retrieval for score in scores if score.retrieval is not None}
-    return recommend(probe, found, {score.method: _loss_beyond(score) for score in scores}, (SLIDING, UNCHANGED))
+    advice = recommend(probe, found, {score.method: _loss_beyond(score) for score in scores}, (SLIDING, UNCHANGED))
+    return replace(advice, replaces_scaling=has_rule and advice.method not in (None, EXTRAPOLATE, *capping.METHODS))
 
 
 def _original_length(model: Model, checkpoint: Checkpoint, trained_length: int | None) -> int:
-    if not (model.main.family.causal and model.text_parts):
-        raise ValueError(f"evaluate needs a causal language model, but {checkpoint.name} is a {model.model_type}")
+    check_causal(model, checkpoint, "evaluate")
     check_trained_length(model, trained_length)
     part = model.text_parts[0]
     original = trained_length or part.length or part.trained_length

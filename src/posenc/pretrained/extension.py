@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -15,14 +16,16 @@ from torch import Tensor
 
 from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import engines, limits, methods, verification
+from posenc.pretrained import capping, engines, limits, methods, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
 from posenc.pretrained.description import Model, describe, settings_of, warnings_of
 from posenc.pretrained.engines import Verdict
+from posenc.pretrained.evaluation import SAMPLES, Evaluation, check_causal, default_methods, evaluate
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
 from posenc.pretrained.parts import describe_checkpoint, with_weights
 
+BEST = "best"
 _CAUTIONS = {
     "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
     "interpolate": "every position has moved, so short inputs change too; measure the result, and fine-tune it",
@@ -43,6 +46,7 @@ class Extension:
         proof: how the result was run; None if `check` was off.
         commit: that of a source on the hub.
         engines: whether each program that serves models will honour the result.
+        evaluation: what was measured on `text`.
     """
 
     model: str
@@ -57,6 +61,7 @@ class Extension:
     notes: list[str]
     commit: str | None = None
     engines: list[Verdict] = field(default_factory=list)
+    evaluation: Evaluation | None = None
 
 
 def extend(
@@ -73,6 +78,8 @@ def extend(
     engine: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    text: str | Path | Iterable[str] | None = None,
+    samples: int = SAMPLES,
     report: ProgressCallback = silent,
 ) -> Extension:
     """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
@@ -82,6 +89,8 @@ def extend(
     Args:
         method: `"yarn"` (the default), `"linear"`, `"ntk"`, `"dynamic"` or `"llama3"` for a rotary model;
             `"interpolate"` (the default) or `"append"` for a learned table; `"extrapolate"` only raises the limits.
+            `"rerope"`, `"self-extend"` and `"window"` are only recorded: `load_model` applies them, and transformers
+            loads the original model. `"best"` is the one that finds the most needles in `text`.
         replace_scaling: allow a rule that the model already has to be replaced.
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
@@ -89,6 +98,7 @@ def extend(
         engine: write what `"vllm"`, `"sglang"`, `"llama.cpp"`, `"mlx-lm"`, `"transformers"` or `"transformers-4"`
             needs, and refuse unless it is known to honour the result.
         revision: as in `load`, and so is `subfolder`.
+        text: measure the method on it first, as `evaluate` does with so many `samples`.
 
     Examples:
         >>> extend("distilbert/distilgpt2", "distilgpt2-2k", length=2048).proof  # doctest: +SKIP
@@ -107,22 +117,32 @@ def extend(
         raise ValueError(f"{output} is inside the source, which must stay as it is; choose a folder outside it")
     found = with_weights(describe_checkpoint(source), source)
     _check_input(found, source, takes_text=image_size is None)
-    method = methods.check_method(found, method)
     methods.check_trained_length(found, trained_length)
+
+    def plan(name: str) -> _Plan:
+        return _plan(found, source, Request(name, size, trained_length), replace_scaling, engine)
+
+    if method == BEST and text is None:
+        raise ValueError("the best method is found by measuring; give text= a long text")
+    plans = _possible(found, source, plan) if method == BEST else [plan(methods.check_method(found, method))]
+    chosen, measured = plans[0], None
+    if text is not None:
+        measured = evaluate(
+            model, text, length=size, methods=[each.method for each in plans], trained_length=trained_length,
+            device=device, revision=source.commit or revision, subfolder=subfolder, samples=samples, report=report,
+        )  # fmt: skip
+        chosen = _best(plans, measured) if method == BEST else chosen
+    method, change, notes, verdicts = chosen
+    if check and measured is None and found.text_parts:
+        remedy = "give text= a long text to measure that" if found.main.family.causal else "test that on your task"
+        notes.append(f"the check shows only that the model runs, not that it uses distant text; {remedy}")
 
     if found.text_parts:
         before = found.text_parts[0].length
-        _check_length(found, size, method, replace_scaling, trained_length)
-        documents = limits.with_length(source, before, size)
+        documents = {} if method in capping.METHODS else limits.with_length(source, before, size)
     else:
         before = found.image_size and found.image_size[0]
         documents = limits.with_image_size(source, size)
-    change = methods.lengthen(found, source.config, Request(method, size, trained_length))
-    notes = [*warnings_of(found.main), *change.notes, *_notes(found, source, method)]
-    settings = settings_of(found.main, change.config)
-    if engine is not None:
-        notes += engines.prepare(engine, found.main.model_type, method, settings, size)
-    verdicts = engines.verdicts(found.main.model_type, settings, size, is_native=check or found.family.native)
     # The code that auto_map names is not copied.
     documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
 
@@ -130,12 +150,62 @@ def extend(
     with _files.atomic_folder(output) as partial:
         changed = _write(source, partial, documents, change, report)
         ran = verification.run(partial, size, torch.device(device), report) if check else None
-    names = {part.name for part in found.main.parts}
-    encodings = {p.name: python_for(p.encoding) for p in describe(change.config).main.parts if p.name in names}
+    encodings = _encodings(found, change)
     left_out = sorted(set(source.files) - set(source.standard_files()))
     return Extension(
-        source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit, verdicts
-    )
+        source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit, verdicts,
+        measured,
+    )  # fmt: skip
+
+
+class _Plan(NamedTuple):
+    method: str
+    change: Change
+    notes: list[str]
+    verdicts: list[Verdict]
+
+
+def _plan(model: Model, source: Checkpoint, request: Request, replace_scaling: bool, engine: str | None) -> _Plan:
+    """What a method would write, or the reason why it cannot."""
+    method, model_type = request.method, model.main.model_type
+    if model.text_parts:
+        _check_length(model, request.size, method, replace_scaling, request.trained_length)
+    change = methods.lengthen(model, source.config, request)
+    notes = [*warnings_of(model.main), *change.notes, *_notes(model, source, method)]
+    if method in capping.METHODS:
+        if engine is not None:
+            engines.refuse_recorded(engine, model_type, method)
+        return _Plan(method, change, notes, engines.verdicts_on_recorded())
+    settings = settings_of(model.main, change.config)
+    if engine is not None:
+        notes += engines.prepare(engine, model_type, method, settings, request.size)
+    verdicts = engines.verdicts(model_type, settings, request.size, is_native=model.family.native)
+    return _Plan(method, change, notes, verdicts)
+
+
+def _possible(model: Model, source: Checkpoint, plan: Callable[[str], _Plan]) -> list[_Plan]:
+    """Those that the other options allow. If there is none, the error is that of the default."""
+    check_causal(model, source, "the best method")
+    plans = []
+    for method in default_methods(model):
+        with suppress(ValueError):
+            plans.append(plan(method))
+    return plans or [plan(methods.check_method(model, None))]
+
+
+def _best(plans: list[_Plan], measured: Evaluation) -> _Plan:
+    if measured.recommendation is None or not measured.recommendation.ranking:
+        raise ValueError(f"no method can be chosen: {'; '.join(measured.notes) or 'samples must be at least 1'}")
+    return next(plan for plan in plans if plan.method == measured.recommendation.ranking[0])
+
+
+def _encodings(model: Model, change: Change) -> dict[str, str]:
+    names, method = {part.name for part in model.main.parts}, capping.recorded(change.config)
+    return {
+        part.name: python_for(part.encoding, method if part.row.can_cap(part) else None)
+        for part in describe(change.config).main.parts
+        if part.name in names
+    }
 
 
 def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
@@ -159,8 +229,11 @@ def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
 
 def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:
     part = model.text_parts[0]
-    rule, scales = part.rule, method != EXTRAPOLATE and EXTRAPOLATE in methods.methods_for(model)
+    rule = part.rule
+    scales = method not in (EXTRAPOLATE, *capping.METHODS) and EXTRAPOLATE in methods.methods_for(model)
     least = (trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
+    if method in capping.METHODS:
+        least = trained_length or least
     if least is not None and length <= least:
         raise ValueError(f"the model already takes {least:,} tokens; give length= a larger number")
     if rule and scales and not replace_scaling:
@@ -173,6 +246,13 @@ def _check_length(model: Model, length: int, method: str, replace_scaling: bool,
 def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
     if method in _CAUTIONS and model.text_parts:
         yield _CAUTIONS[method]
+    if method in capping.METHODS:
+        yield (
+            f"only posenc.pretrained.load_model applies {method}: transformers and other engines load this folder as "
+            f"the original model, of {model.text_parts[0].length:,} tokens, and its tokenizer keeps its old limit"
+        )
+    elif (old := capping.recorded(source.config)) is not None:
+        yield f"{method} replaces the {old.method} that the source records"
     if 0 < len(model.text_parts) < len(model.main.parts):
         yield "only the decoder is longer: the encoder takes as much audio as before"
     if len(model.towers) > 1:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from posenc import Encoding
+from posenc import Encoding, Rotary
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import limits
+from posenc.pretrained import capping, limits
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import Model
 from posenc.pretrained.kinds import Part
@@ -80,16 +80,25 @@ def inspect(
         warnings.append("there are no safetensors weights, so the table was not examined")
     if checkpoint.config.get("auto_map"):
         warnings.append("the config names code of its own in auto_map; this describes what transformers itself runs")
+    if method := capping.recorded(checkpoint.config):
+        settings = ", ".join(f"{name}={value}" for name, value in method.settings().items() if name != "method")
+        warnings.append(f"the config records {method.method} ({settings}), which only pretrained.load_model applies")
     warnings += [*found.warnings, *found.undescribed, *_disagreements(found, checkpoint)]
     parts = [_finding(part, warnings) for part in found.parts.values()]
     return Inspection(checkpoint.name, found.model_type, parts, warnings, checkpoint.commit)
 
 
-def python_for(encoding: Encoding) -> str:
-    rule = getattr(encoding, "scaling", None)
-    if rule is None:
-        return f"posenc.{encoding!r}"
-    return f"posenc.{encoding!r}".replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
+def python_for(encoding: Encoding, method: capping.Capping | None = None) -> str:
+    python, rule = f"posenc.{encoding!r}", getattr(encoding, "scaling", None)
+    if rule is not None:
+        python = python.replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
+    if method is None or not isinstance(encoding, Rotary) or (rule is not None and rule.depends_on_length):
+        return python
+    return (
+        f"posenc.{method.encoding(encoding)!r}".replace(f"({encoding!r}, ", f"({python}, ")
+        if method.method != capping.WINDOW
+        else python
+    )
 
 
 def _brief(rule: Any) -> str:

@@ -60,7 +60,9 @@ def lengthen(model: Model, config: Config, request: Request) -> Change:
     whole = copy.deepcopy(dict(config))
     whole.pop(capping.KEY, None)
     if request.method in capping.METHODS:
-        method = Capping(request.method, request.size, request.trained_length).completed(model.text_parts[0].length or 0)
+        method = Capping(request.method, request.size, request.trained_length).completed(
+            model.text_parts[0].length or 0
+        )
         return Change(whole | {capping.KEY: method.settings()})
     change = Change(settings_of(model.main, whole))
     is_untyped = "model_type" not in change.config

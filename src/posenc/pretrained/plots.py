@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from posenc import Additive, GridBias, QueryTemperature, RelativeBias, RotaryBas
 from posenc.plot import grids, relative, tables
 from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart
 from posenc.plot.figures import Axes, Figure, draw
+from posenc.pretrained.capping import REROPE, SELF_EXTEND, WINDOW
 from posenc.pretrained.evaluation import SLIDING, UNCHANGED, Evaluation
 from posenc.pretrained.inspection import Finding, Inspection
 from posenc.pretrained.kinds.rotary.lengthening import SCALINGS
@@ -16,6 +18,7 @@ from posenc.pretrained.kinds.rotary.lengthening import SCALINGS
 #: A method has the same colour in every picture; those of tables share the first ones.
 _COLORS = dict(zip(SCALINGS, COLORS, strict=False))
 _COLORS |= {"interpolate": COLORS[1], "append": COLORS[3], SLIDING: "black", UNCHANGED: COLORS[-1]}
+_COLORS |= {REROPE: "#882255", SELF_EXTEND: COLORS[5], WINDOW: "#666633"}
 _MOST_PANELS = 8
 
 
@@ -48,15 +51,58 @@ def losses(found: Evaluation, *, ax: Axes = None) -> "Figure":
         >>> found = pretrained.evaluate("distilbert/distilgpt2", "And so on. " * 99, length=256)  # doctest: +SKIP
         >>> plot.save(losses(found), "loss.png")  # doctest: +SKIP
     """
-    middles = [(first + end) / 2 for first, end in found.steps]
-    lines = []
-    for score in sorted(found.scores, key=lambda score: score.method == SLIDING):  # it is drawn over its twin
-        curve = [math.nan if loss is None else loss for loss in score.curve]
-        lines.append(Line(score.method, middles, curve, _COLORS.get(score.method, COLORS[5]), score.method == SLIDING))
-    figure = draw([LineChart(_printable(found.model), "position", "loss (nats per token)", lines)], ax)
-    if found.original_length < found.length:
-        (ax or figure.axes[0]).axvspan(0, found.original_length, color="0.93", zorder=0)
+    figure = draw([_loss_chart(found)], ax)
+    _shade_original(found, ax or figure.axes[0])
     return figure
+
+
+def evaluation(found: Evaluation) -> "Figure":
+    """The losses, and where there was a probe, the needles found against their distance, with 95% intervals.
+
+    Examples:
+        >>> from posenc import plot, pretrained
+        >>> found = pretrained.evaluate("EleutherAI/pythia-70m", Path("book.txt"), length=4096)  # doctest: +SKIP
+        >>> plot.save(evaluation(found), "methods.png")  # doctest: +SKIP
+    """
+    if found.probe is None:
+        return losses(found)
+    middles = [(first + end) / 2 for first, end in found.buckets]
+    lines = []
+    for score in found.scores:
+        if score.retrieval is not None:
+            rates = score.retrieval.by_distance
+            shares = [math.nan if rate.rate is None else 100 * rate.rate for rate in rates]
+            band = [100 * rate.low for rate in rates], [100 * rate.high for rate in rates]
+            lines.append(replace(_line(score.method, middles, shares), label="", marks=True, band=band))
+    controls = [score.retrieval.control for score in found.scores if score.retrieval is not None]
+    levels = {
+        "inside its length": (found.probe.inside.overall.rate or 0, "#117733"),
+        "chance": (found.probe.chance, "#999999"),
+        "control": (sum(rate.found for rate in controls) / sum(rate.asked for rate in controls), "#332288"),
+    }
+    lines += [Line(name, (0, found.length), [100 * level] * 2, color, True) for name, (level, color) in levels.items()]
+    figure = draw([_loss_chart(found), LineChart("needles", "distance in tokens", "found (%)", lines)])
+    for ax in figure.axes:
+        _shade_original(found, ax)
+    return figure
+
+
+def _loss_chart(found: Evaluation) -> LineChart:
+    middles = [(first + end) / 2 for first, end in found.steps]
+    lines = [
+        _line(score.method, middles, [math.nan if loss is None else loss for loss in score.curve])
+        for score in sorted(found.scores, key=lambda score: score.method == SLIDING)  # it is drawn over its twin
+    ]
+    return LineChart(_printable(found.model), "position", "loss (nats per token)", lines)
+
+
+def _line(method: str, x: list[float], y: list[float]) -> Line:
+    return Line(method, x, y, _COLORS.get(method, COLORS[5]), method == SLIDING)
+
+
+def _shade_original(found: Evaluation, ax: Any) -> None:
+    if found.original_length < found.length:
+        ax.axvspan(0, found.original_length, color="0.93", zorder=0)
 
 
 def _chart(part: Finding) -> Chart | None:

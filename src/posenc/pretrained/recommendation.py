@@ -19,11 +19,13 @@ class Recommendation:
         summary: why, in a sentence or two.
         ranking: the methods of `extend` that were tried, from the most needles to the fewest, or where the model
             cannot retrieve, from the lowest loss to the highest.
+        replaces_scaling: whether `method` takes the place of a rule that the model has, which `extend` must be told.
     """
 
     method: str | None
     summary: str
     ranking: list[str]
+    replaces_scaling: bool = False
 
 
 def recommend(
@@ -66,4 +68,4 @@ def _leads(one: Retrieval, other: Retrieval) -> bool:
     pairs = list(zip(one.outcomes, other.outcomes, strict=True))
     wins, losses = pairs.count((True, False)), pairs.count((False, True))
     tail = sum(math.comb(wins + losses, count) for count in range(losses + 1))
-    return 2 * tail / 2 ** (wins + losses) < _LEVEL
+    return 2 * tail / (1 << (wins + losses)) < _LEVEL

@@ -72,7 +72,12 @@ def class_name(config: Config, model: Model) -> str:
 
 
 def load_network(
-    folder: Path, config: Config, kind: str, dtype: torch.dtype | str, tables: Mapping[str, Tensor] | None = None, **options: Any
+    folder: Path,
+    config: Config,
+    kind: str,
+    dtype: torch.dtype | str,
+    tables: Mapping[str, Tensor] | None = None,
+    **options: Any,
 ) -> tuple[Any, list[str]]:
     """The model that `config` describes, with `tables` in place of the folder's; and the weights that it lacks.
 

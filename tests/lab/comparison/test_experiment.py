@@ -113,6 +113,21 @@ def test_each_length_predicts_each_held_out_byte_once(tiny, length, monkeypatch)
     torch.testing.assert_close(position_losses(model, held_out, length, tiny).float(), expected * length / 128)
 
 
+def test_a_trained_rotary_model_is_scored_under_rerope_and_self_extend(tmp_path):
+    settings = Settings(steps=3, length=8, held_out=256, dim=16, num_layers=1, seeds=2)
+    found = compare(output=tmp_path / "a", schemes=["rotary+rerope", "rotary", "rotary+self-extend"], settings=settings)
+    means = {score.scheme: score.means for score in found.scores}
+    assert list(means) == ["rotary", "rotary+yarn", "rotary+rerope", "rotary+self-extend"]
+    assert len({each[0] for each in means.values()}) == 1
+    assert len({each[-1] for each in means.values()}) == 4
+    assert found.schemes[1].description == "ReRoPE(Rotary(head_dim=4), window=4, trained_length=8)"
+    assert "rotary+self-extend" in (tmp_path / "a" / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(FileExistsError, match="holds another run"):
+        compare(output=tmp_path / "a", schemes=["rotary"], settings=settings)
+    with pytest.raises(ValueError, match="rerope needs a rotary scheme"):
+        compare(output=tmp_path / "b", schemes=["alibi+rerope"], settings=settings)
+
+
 def test_yarn_keeps_the_options_of_a_plain_rotary_and_leaves_others_alone():
     options = {"base": 500.0, "layout": "interleaved", "rotary_dim": 8}
     expected = posenc.Rotary(16, **options, scaling=posenc.scaling.YaRN(4, 64))

@@ -83,7 +83,7 @@ def pieces(call: Call) -> Iterator[Piece]:
     if call.behind_q is not None and first < queries:
         behind = plain.replace(q=call.behind_q, k=call.far_k, beyond=-cap)
         yield _piece(behind, whole._replace(queries=slice(max(first, 0), queries)), "behind_q", "far_k")
-    if call.ahead_q is not None and end > 0:
+    if call.ahead_q is not None and end > 0 and not (call.causal and call.is_counted):
         ahead = plain.replace(q=call.ahead_q, k=call.far_k, beyond=cap)
         yield _piece(ahead, whole._replace(queries=slice(0, min(end, queries))), "ahead_q", "far_k")
 
@@ -109,6 +109,8 @@ def _sides(call: Call, cap: int) -> tuple[bool, bool]:
         return True, looks_ahead
     if 0 in call.shape:
         return False, False
+    lowest: float
+    highest: float
     if call.is_counted:
         lowest, highest = call.distance_range(call.whole())
     elif call.is_readable:

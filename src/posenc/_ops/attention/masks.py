@@ -78,6 +78,7 @@ def key_span(call: Call, block: Block) -> slice:
         start = max(start, first + call.beyond)
     if call.causal and not call.by_position:
         stop = min(stop, last + 1)
+    start = min(start, call.shape[3] - 1)
     stop = max(stop, start + 1)
     if call.is_toeplitz or not call.is_readable:
         return slice(start, stop)

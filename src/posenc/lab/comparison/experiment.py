@@ -41,6 +41,7 @@ def compare(
         output: the folder for results.json and report.html. One that holds another comparison is refused.
         schemes: registered names; or a dict from labels to such names, to `Encoding`s (copied for each seed, weights
             and all), or to functions of nothing or of a `ModelSpec` that build one (called for each seed).
+            `"rotary+rerope"` and `"rotary+self-extend"` score the trained `"rotary"` under those methods.
         encoding: the character encoding of files without a byte order mark; by default UTF-8.
         report: called as `report(task, done, total)` after each step, on rank 0.
 
@@ -91,7 +92,7 @@ def _complete(
 ) -> Comparison:
     """Train and score the runs that the comparison lacks."""
     settings = comparison.settings
-    jobs = [(spec, seed) for seed in range(settings.seeds) for spec in specs]
+    jobs = [(spec, seed) for seed in range(settings.seeds) for spec in specs if spec.trained_as is None]
 
     def on_step(job: int, task: str, done: int) -> None:
         report("all schemes", job * settings.steps + done, len(jobs) * settings.steps)
@@ -106,7 +107,8 @@ def _complete(
         history = Trainer(model, name, seed, corpus, settings, group).train(folder, advance)
         if history.diverged:
             advance(settings.steps)
-        runs = score(model, spec, seed, history, corpus.held_out.to(group.device), settings)
+        derived = [other for other in specs if other.trained_as == name]
+        runs = score(model, spec, seed, history, corpus.held_out.to(group.device), settings, derived)
         comparison = dataclasses.replace(comparison, runs=(*comparison.runs, *runs))
         group.on_rank_zero(partial(folder.record, comparison))
     return summarize(comparison)

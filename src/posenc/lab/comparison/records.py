@@ -99,7 +99,7 @@ class Run:
         unable: why it could not, where a loss is None.
         by_position: the held-out loss at each position, at the longest length that it could run.
         curve: up to 100 pairs of a step and the mean training loss since the pair before.
-        bytes_per_second: of training, from the median step. None for a `+yarn` run, which trains nothing of its own.
+        bytes_per_second: of training, from the median step. None for a run like `+yarn`, which trains nothing.
         table: the first 128 positions and channels that a `Learned` table ended up with; for seed 0 only.
     """
 

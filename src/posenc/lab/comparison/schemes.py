@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from posenc.lab.comparison.records import VOCABULARY, Scheme, Settings
 from posenc.lab.transformer import Transformer
 
 Recipe = str | posenc.Encoding | Callable[..., posenc.Encoding]
-YARN = "+yarn"
+YARN, REROPE, SELF_EXTEND = "+yarn", "+rerope", "+self-extend"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class SchemeSpec:
     #: The lengths that it can be scored at, and why it cannot at the others.
     lengths: tuple[int, ...]
     unable: str | None
+    #: For a scheme that is not trained: the one whose trained weights it is scored on, and the method applied to them.
+    trained_as: str | None = None
+    method: str | None = None
 
 
 def prepare_schemes(schemes: Sequence[str] | Mapping[str, Recipe], settings: Settings) -> list[SchemeSpec]:
@@ -40,7 +43,20 @@ def prepare_schemes(schemes: Sequence[str] | Mapping[str, Recipe], settings: Set
         if name.endswith(YARN):
             raise ValueError(f"{name} cannot be named: it is scored whenever {name.removesuffix(YARN)} is")
     recipes = schemes if isinstance(schemes, Mapping) else {name: name for name in schemes}
-    return [_examine(name, partial(_make, recipe, settings), settings) for name, recipe in recipes.items()]
+    specs: dict[str, SchemeSpec] = {}
+
+    def trained(name: str) -> SchemeSpec:
+        if name not in specs:
+            specs[name] = _examine(name, partial(_make, recipes.get(name, name), settings), settings)
+        return specs[name]
+
+    for name, recipe in recipes.items():
+        if isinstance(recipe, str) and recipe.endswith((REROPE, SELF_EXTEND)):
+            base, plus, method = recipe.rpartition("+")
+            specs[name] = _derived(name, trained(base), plus + method, settings)
+        else:
+            trained(name)
+    return list(specs.values())
 
 
 def new_model(make: Callable[[], posenc.Encoding], settings: Settings, seed: int, *, num_layers: int) -> Transformer:
@@ -63,6 +79,23 @@ def with_yarn(encoding: posenc.Encoding, trained: int, length: int) -> posenc.Ro
     if is_scaled or not torch.equal(like().frequencies(), encoding.frequencies()):
         return None
     return like(scaling=None if length == trained else posenc.scaling.YaRN(length / trained, trained))
+
+
+def capped(encoding: posenc.Encoding, method: str, trained: int, length: int) -> posenc.Encoding:
+    """A rotary encoding under ReRoPE or Self-Extend, for `length` tokens. At its training length it stays as it is."""
+    if not isinstance(encoding, posenc.RotaryBase):
+        raise ValueError(f"{method} needs a rotary scheme, but got {encoding!r}")
+    if length == trained:
+        return encoding
+    if method == REROPE:
+        return posenc.ReRoPE(encoding, window=trained // 2, trained_length=trained)
+    return posenc.SelfExtend.for_length(encoding, trained, length)
+
+
+def _derived(name: str, base: SchemeSpec, method: str, settings: Settings) -> SchemeSpec:
+    description = repr(capped(base.make(), method, settings.length, settings.lengths[-1]))
+    scheme = replace(base.scheme, name=name, description=description)
+    return replace(base, scheme=scheme, trained_as=base.scheme.name, method=method)
 
 
 def _make(recipe: Recipe, settings: Settings) -> posenc.Encoding:

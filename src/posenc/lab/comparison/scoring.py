@@ -3,14 +3,15 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import posenc
 from posenc.lab.comparison.records import Run, Settings
-from posenc.lab.comparison.schemes import YARN, SchemeSpec, with_yarn
+from posenc.lab.comparison.schemes import YARN, SchemeSpec, capped, with_yarn
 from posenc.lab.comparison.training import History, byte_losses
 from posenc.lab.transformer import Transformer
 
@@ -20,9 +21,15 @@ BYTES_AT_ONCE = 4096
 
 
 def score(
-    model: Transformer, spec: SchemeSpec, seed: int, history: History, held_out: Tensor, settings: Settings
+    model: Transformer,
+    spec: SchemeSpec,
+    seed: int,
+    history: History,
+    held_out: Tensor,
+    settings: Settings,
+    derived: Sequence[SchemeSpec] = (),
 ) -> list[Run]:
-    """The run of a scheme; and for plain rotary, a second one with YaRN applied to the same trained weights."""
+    """The run of a scheme; and on the same trained weights, one with YaRN for plain rotary and one for each derived."""
     name, trained = spec.scheme.name, model.encoding
 
     def run(label: str, encoding_for: Callable[[int], posenc.Encoding | None]) -> Run:
@@ -51,6 +58,8 @@ def score(
     ]
     if with_yarn(trained, settings.length, settings.length) is not None:
         runs.append(run(name + YARN, lambda length: with_yarn(trained, settings.length, length)))
+    for other in derived:
+        runs.append(run(other.scheme.name, partial(capped, trained, str(other.method), settings.length)))
     return runs
 
 

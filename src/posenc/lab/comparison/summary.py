@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from posenc.lab.comparison.records import MULTIPLES, Comparison, Run, Score
-from posenc.lab.comparison.schemes import YARN
+from posenc.lab.comparison.schemes import REROPE, SELF_EXTEND, YARN
 
 #: A rise in nats per byte up to this counts as holding.
 HOLDS = 0.05
@@ -40,7 +40,7 @@ def _leaders(scores: Sequence[Score], index: int) -> list[str]:
     field = []
     for score in scores:
         mean, spread = score.means[index], score.spreads[index]
-        is_plain_rotary = index == 0 and score.scheme.endswith(YARN)
+        is_plain_rotary = index == 0 and score.scheme.endswith((YARN, REROPE, SELF_EXTEND))
         if mean is not None and spread is not None and not is_plain_rotary:
             field.append((mean, spread, score.scheme))
     if len(field) < 2:

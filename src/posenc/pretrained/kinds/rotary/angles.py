@@ -25,7 +25,12 @@ class Angles(nn.Module):
     """
 
     def __init__(
-        self, original: nn.Module, rotaries: Mapping[Any, RotaryBase], form: AngleFormat | None, length: int | None, defers: bool = False
+        self,
+        original: nn.Module,
+        rotaries: Mapping[Any, RotaryBase],
+        form: AngleFormat | None,
+        length: int | None,
+        defers: bool = False,
     ) -> None:
         super().__init__()
         self.original, self.form, self.length = original, form, length  # as a child, it follows the model's device

@@ -99,8 +99,12 @@ def positions_under(mask: Tensor) -> tuple[Tensor, Tensor]:
     seen = mask[:, 0]
     q_positions = seen.sum(2) - 1
     is_seen, first_query = seen.max(1)
-    k_positions = torch.minimum(is_seen.cumsum(1) - 1, q_positions.gather(1, first_query))
-    return q_positions, k_positions
+    # The keys that a query is the first to see are the last of its own, so they count back from it.
+    group = first_query.masked_fill(~is_seen, -1)
+    groups, order = group.sort(stable=True)
+    later = torch.searchsorted(groups, groups, right=True) - 1 - torch.arange(seen.shape[2], device=seen.device)
+    k_positions = q_positions.gather(1, first_query) - later.scatter(1, order, later)
+    return q_positions, k_positions.masked_fill(~is_seen, 0)
 
 
 def check_implementation(implementation: str) -> None:

@@ -77,7 +77,9 @@ class _Recorder:
 
 
 @contextmanager
-def _trial(tower: Any, angles: list[tuple[nn.Module, str, Angles]], layers: list[nn.Module]) -> Iterator[dict[Any, Any]]:
+def _trial(
+    tower: Any, angles: list[tuple[nn.Module, str, Angles]], layers: list[nn.Module]
+) -> Iterator[dict[Any, Any]]:
     """The model in eval mode with the new angles, recording its keys. Afterwards it is as it was."""
     children = [(parent, name, getattr(parent, name)) for parent, name, _ in rotary_modules(tower)]
     classes = [type(layer) for layer in layers]
@@ -138,10 +140,10 @@ def _is_local(layer: Any, config: Any, capping: Capping) -> bool:
     types = getattr(config, "layer_types", None)
     kind = types[layer.layer_idx % len(types)] if types else "sliding"
     key = "sliding_window" if "sliding" in kind else "attention_chunk_size" if "chunked" in kind else ""
-    size = getattr(config, key, None)
-    if size and capping.trained_length < size < (capping.length or size):
+    size, trained = getattr(config, key, None) or 0, capping.trained_length or 0
+    if trained < size < (capping.length or size):
         raise ValueError(f"this model's own window of {size:,} tokens is past its trained length; lower length= to it")
-    return bool(size) and size <= capping.trained_length
+    return 0 < size <= trained
 
 
 def _interface(layer_class: Any) -> Any:

@@ -1,7 +1,7 @@
 """Making one attention layer call other functions than the rest of its class does.
 
 A layer finds its rotation and its attention among the globals of its source file. Replacing one there would change
-every model of the class. So the layer gets a subclass whose `forward` is the same code with its own copy of the globals.
+every model of the class. So the layer gets a subclass whose `forward` is the same code with globals of its own.
 """
 
 import inspect

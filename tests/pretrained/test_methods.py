@@ -1,0 +1,202 @@
+"""ReRoPE, Self-Extend and the sliding window in loaded models, and in checkpoints."""
+
+import copy
+import math
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import posenc
+from posenc.pretrained import extend, from_config, inspect, load_model, patch, unpatch
+from tests.pretrained import tiny
+
+METHODS = ["rerope", "self-extend", "window"]
+CAUSAL = [name for name in tiny.ROTARY if name in tiny.CAUSAL]
+LONG = 40
+
+
+def run(model, ids, **options):
+    with torch.no_grad():
+        return model(input_ids=ids, **options).logits
+
+
+def by_definition(model, method, ids):
+    """Of a model with one layer: each query alone, with every key moved to the distance that the method gives it."""
+    rows = []
+    for i in range(ids.shape[1]):
+        j = torch.arange(i + 1)
+        far = {"rerope": 8 + 0 * j, "self-extend": i // 5 - j // 5 + 4 - 4 // 5, "window": i - j}[method]
+        distances = torch.where(i - j < (8 if method == "rerope" else 4), i - j, far)
+        mask = (i - j < tiny.LENGTH if method == "window" else j >= 0).long()
+        sharpness = max(1, math.log(i + 1) / math.log(tiny.LENGTH)) if method == "rerope" else 1
+        one = copy.deepcopy(model)
+        for layer in (module for module in one.modules() if hasattr(module, "scaling")):
+            layer.scaling *= sharpness
+        positions = distances.max() - distances
+        rows.append(run(one, ids[:, : i + 1], position_ids=positions[None], attention_mask=mask[None])[0, -1])
+    return torch.stack(rows)[None]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("model_type", "implementation"),
+    [("llama", "sdpa"), ("llama", "eager"), ("cohere", "sdpa"), ("gpt_neox", "sdpa"), ("gpt_oss", "eager")],
+)
+def test_logits_are_those_of_the_definition(model_type, implementation, method):
+    changes = {"layer_types": ["full_attention"]} if model_type == "gpt_oss" else {}
+    changes |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}} if changes else {}
+    model, ids = tiny.build(model_type, num_hidden_layers=1, **changes), tiny.ids(LONG)
+    model.set_attn_implementation(implementation)
+    expected = by_definition(model, method, ids)
+    assert (run(model, ids) - expected).abs().max() > 0.05
+    assert_close(run(patch(model, method=method, length=LONG), ids), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", CAUSAL)
+def test_one_instance_changes_and_only_past_the_window(model_type):
+    model, ids = tiny.build(model_type), tiny.ids(tiny.LENGTH)
+    other, before, short = copy.deepcopy(model), run(model, ids), run(model, ids[:, :4])
+    config, keys = model.config.to_dict(), list(model.state_dict())
+    whole = run(patch(model, method="rerope", window=4), ids)
+    assert (whole - before)[:, 4:].abs().max() > 1e-3
+    assert_close(run(model, ids[:, :4]), short, atol=1e-5 if model_type == "gptj" else 0, rtol=0)
+    with torch.no_grad():
+        cache = model(input_ids=ids[:, :6], use_cache=True).cache
+    steps = [run(model, part, cache=cache) for part in ids[:, 6:].split(9, 1)]
+    assert_close(torch.cat(steps, 1), whole[:, 6:], atol=1e-4, rtol=0)
+    assert (model.config.to_dict(), list(model.state_dict())) == (config, keys)
+    assert torch.equal(run(other, ids), before)
+    assert torch.equal(run(unpatch(model), ids), before)
+    assert [type(module) for module in model.modules()] == [type(module) for module in other.modules()]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("implementation", "cache"), [("sdpa", None), ("eager", None), ("sdpa", "static")])
+def test_padded_generation_equals_a_full_pass_over_each_row(method, implementation, cache):
+    model, ids = patch(tiny.build("llama"), method=method, length=LONG), tiny.ids(44).view(2, 22)
+    model.set_attn_implementation(implementation)
+    mask = (torch.arange(22) >= torch.tensor([[7], [0]])).long()
+    out = model.generate(
+        ids, attention_mask=mask, min_new_tokens=6, max_new_tokens=6, do_sample=False, cache_implementation=cache,
+        output_logits=True, return_dict_in_generate=True, disable_compile=True,
+    )  # fmt: skip
+    for row, padding in enumerate((7, 0)):
+        alone = run(model, out.sequences[row, None, padding:-1])[0, -6:]
+        assert_close(torch.stack(out.logits, 1)[row], alone, atol=1e-4, rtol=0)
+
+
+def test_packed_documents_count_their_own_positions():
+    model, ids = patch(tiny.build("llama"), method="rerope"), tiny.ids(50)
+    positions = torch.cat((torch.arange(20), torch.arange(30)))[None]
+    packed = run(model, ids, position_ids=positions, use_cache=False)
+    assert_close(packed[:, 20:], run(model, ids[:, 20:]), atol=1e-4, rtol=0)
+
+
+def test_a_cast_after_the_patch_does_not_round_the_frequencies():
+    model, ids = patch(tiny.build("llama"), method="rerope"), tiny.ids(2000)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    expected = run(model, ids)
+    rotary = model.model.rotary_emb.to(torch.bfloat16)
+    assert rotary.original.inv_freq.dtype == torch.bfloat16
+    assert_close(run(model, ids), expected, atol=5e-3, rtol=0)
+
+
+def test_it_trains_and_a_failed_patch_keeps_the_earlier_one():
+    model, ids = patch(tiny.build("llama").train(), method="rerope"), tiny.ids(LONG)
+    assert model.model.layers[0].training
+    expected = run(model, ids)
+    with pytest.raises(ValueError, match="needs length="):
+        patch(model, method="self-extend")
+    assert torch.equal(run(model, ids), expected)
+    model(input_ids=ids, labels=ids).loss.backward()
+    assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.parameters())
+
+
+def test_the_text_model_of_a_wrapper(tmp_path):
+    model, ids = tiny.save_gemma3(tmp_path), tiny.ids(LONG)
+    before = run(model, ids)
+    after = run(patch(model, method="rerope"), ids)
+    assert_close(after[:, :8], before[:, :8], atol=1e-5, rtol=0)
+    assert (after - before).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "options", "message"),
+    [
+        ("modernbert", {}, {"method": "rerope"}, "rerope needs a causal language model"),
+        ("gpt2", {}, {"method": "rerope"}, "rerope needs a rotary model"),
+        ("mistral", {"sliding_window": 8}, {"method": "rerope"}, "sees only a window"),
+        ("llama", {}, {"method": "yarn"}, "unknown method 'yarn'"),
+        ("llama", {}, {"window": 4}, "window is a setting of a method"),
+        ("llama", {}, {"method": "rerope", "group": 2}, "group belongs to self-extend"),
+        ("llama", {}, {"method": "rerope", "window": 17}, "over the 16 tokens"),
+        ("llama", {"attn_implementation": "flex_attention"}, {"method": "window"}, "set_attn_implementation"),
+    ],
+)
+def test_refusals(model_type, changes, options, message):
+    with pytest.raises(ValueError, match=message):
+        patch(tiny.build(model_type, **changes), **options)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_recorded_method_is_applied_only_by_load_model(method, tmp_path):
+    model, ids = tiny.save(tmp_path / "source", "llama"), tiny.ids(LONG)
+    tiny.edit(tmp_path / "source", "generation_config.json", max_new_tokens=7)
+    done = extend(tmp_path / "source", tmp_path / "out", length=LONG, method=method)
+    assert done.changed == ["config.json"]
+    assert f"40 tokens under {method}" in done.proof
+    assert not any(verdict.honoured for verdict in done.engines)
+    assert "as the original model, of 16 tokens" in done.notes[0]
+    assert f"records {method}" in inspect(tmp_path / "out").warnings[0]
+
+    plain = tiny.reload(tmp_path / "out")
+    assert plain.config.max_position_embeddings == tiny.LENGTH
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == tiny.LENGTH
+    assert torch.equal(run(plain, ids), run(model, ids))
+    loaded = load_model(tmp_path / "out")
+    assert loaded.generation_config.max_new_tokens == 7
+    assert torch.equal(run(loaded, ids), run(patch(model, method=method, length=LONG), ids))
+    loaded.save_pretrained(tmp_path / "saved")
+    assert torch.equal(run(load_model(tmp_path / "saved"), ids), run(loaded, ids))
+
+
+def test_the_report_builds_the_encoding_and_another_method_replaces_the_record(tmp_path):
+    tiny.save(tmp_path / "source", "llama")
+    done = extend(tmp_path / "source", tmp_path / "a", length=LONG, method="rerope", check=False)
+    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=8, trained_length=16)
+    assert repr(eval(done.encodings[""])) == repr(expected)
+    again = extend(tmp_path / "a", tmp_path / "b", length=LONG, check=False)
+    assert "yarn replaces the rerope that the source records" in again.notes
+    assert "posenc" not in tiny.read(tmp_path / "b")
+    assert torch.equal(*(run(load(tmp_path / "b"), tiny.ids(LONG)) for load in (load_model, tiny.reload)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("modernbert", {"method": "rerope"}, "needs a rotary model that is causal"),
+        ("gpt2", {"method": "rerope"}, "needs a rotary model whose layers rotate"),
+        ("llama", {"method": "rerope", "engine": "vllm"}, "only load_model applies; use method='yarn'"),
+        ("llama", {"method": "best"}, "give text="),
+        ("bert", {"method": "best", "text": tiny.TEXT}, "needs a causal language model"),
+        ("llama", {"method": "best", "text": tiny.TEXT}, "no method can be chosen: .*too short for the needles"),
+    ],
+)
+def test_what_extend_refuses(model_type, options, message, tmp_path):
+    tiny.save(tmp_path / "source", model_type)
+    with pytest.raises(ValueError, match=message):
+        extend(tmp_path / "source", tmp_path / "out", length=LONG, **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("record", "message"), [({"method": "rerope", "depth": 2}, "unknown key 'depth'"), ({"window": 2}, "method")]
+)
+def test_a_record_that_is_not_understood_is_refused(record, message, tmp_path):
+    tiny.save(tmp_path, "llama")
+    tiny.edit(tmp_path, posenc=record)
+    with pytest.raises((ValueError, TypeError), match=message):
+        load_model(tmp_path)
