@@ -136,6 +136,7 @@ def test_a_bias_that_hides_all_the_near_or_all_the_far_keys(learned, route):
 
 
 @every_method
+@torch.no_grad()
 def test_a_growing_and_a_preallocated_cache_equal_one_pass(name, route):
     encoding, (q, k, v) = METHODS[name][0], inputs(21)
     whole = encoding.attend(*encoding.rotate(q, k), v, causal=True)

@@ -82,7 +82,9 @@ class CappedRotary(Encoding):
     def moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
         """Rotated keys (`side` 0), or queries that look behind (1) or ahead (−1), as they are beyond the window."""
         delta = self.squeezed(positions) - positions
-        return self.rotary.shift(x, delta + side * self._gap(positions) if side else delta)
+        if side:
+            delta = delta + side * self._gap(positions)
+        return self.rotary.shift(x, delta)
 
     def reset_parameters(self) -> None:
         self.rotary.reset_parameters()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posenc._ops.attention import fused, masks, scores
 from posenc._ops.attention.call import FAR, Block, Call
-from posenc._ops.torch_compat import transformed
+from posenc._ops.torch_compat import cpu_flash_attention, transformed
 
 INPUTS = (*fused.INPUTS, *FAR)
 
@@ -86,6 +86,22 @@ def pieces(call: Call) -> Iterator[Piece]:
     if call.ahead_q is not None and end > 0 and not (call.causal and call.is_counted):
         ahead = plain.replace(q=call.ahead_q, k=call.far_k, beyond=cap)
         yield _piece(ahead, whole._replace(queries=slice(0, min(end, queries))), "ahead_q", "far_k")
+
+
+def decode_step(call: Call) -> Tensor | None:
+    """The result, if this is the last token alone. Its two pieces then need no plan and no mask."""
+    if call.cap is None or call.behind_q is None or call.far_k is None:
+        return None
+    q, k, v, far = call.q, call.k, call.v, call.k.shape[2] - call.cap
+    is_last = q.shape[2] == 1 and call.shift == k.shape[2] - 1 and far > 0
+    is_bare = call.mask is None and call.dense is None and call.k_documents is None and call.window is None
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, call.behind_q, call.far_k))
+    if not (is_last and is_bare and call.is_counted) or needs_grad or not runs_in_pieces(call):
+        return None
+    out, lse = cpu_flash_attention(q, k[:, :, far:], v[:, :, far:], None, call.scale)
+    out = out.to(call.dtype)
+    join(out, lse, *cpu_flash_attention(call.behind_q, call.far_k[:, :, :far], v[:, :, :far], None, call.scale))
+    return out.to(q.dtype)
 
 
 def join(out: Tensor, lse: Tensor, more: Tensor, more_lse: Tensor) -> None:

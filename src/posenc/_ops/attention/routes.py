@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from posenc._ops.attention import autograd, compiled, content, masks, planning, ready, scores, sdpa
+from posenc._ops.attention import autograd, capped, compiled, content, masks, planning, ready, scores, sdpa
 from posenc._ops.attention.call import Call
 from posenc._ops.torch_compat import autocasting, compiling_plainly, transformed
 
@@ -42,6 +42,8 @@ def _eager(call: Call) -> Tensor:
         call = masks.trimmed(masks.counted(call))
     if call.lookups and call.mask is not None and call.mask.shape[2] == 1 and call.is_readable and call.mask.all():
         call = call.replace(mask=None)
+    if call.cap is not None and (step := capped.decode_step(call)) is not None:
+        return step
     v, is_small = call.v, call.cap is None and planning.is_small(call)
     if is_small and (bias := ready.bias(call)) is not None:
         return sdpa.with_bias(call, bias)
