@@ -53,7 +53,7 @@ def test_roberta_has_512_trained_positions():
 
 
 def test_distilgpt2_stretches_well_but_a_sliding_window_is_better():
-    found = evaluate("distilbert/distilgpt2", TEXT, length=2048, methods=["interpolate"])
+    found = evaluate("distilbert/distilgpt2", TEXT, length=2048, methods=["interpolate"], samples=0)
     sliding, stretched, unchanged = found.scores
     assert (sliding.method, stretched.method, unchanged.beyond) == ("sliding window", "interpolate", None)
     assert stretched.beyond < sliding.beyond + 0.5
@@ -61,9 +61,13 @@ def test_distilgpt2_stretches_well_but_a_sliding_window_is_better():
 
 
 def test_pythia_at_twice_its_length():
-    found = evaluate(served("EleutherAI/pythia-70m"), TEXT, length=4096, methods=["linear", "yarn"])
+    found = evaluate(served("EleutherAI/pythia-70m"), TEXT, length=4096, methods=["yarn", "rerope"], samples=1)
     last = {score.method: score.buckets[-1] for score in found.scores}
-    assert max(last["yarn"], last["sliding window"]) < last["linear"] < last["unchanged"] - 1
+    assert max(last["yarn"], last["rerope"], last["sliding window"]) < last["unchanged"] - 1
+    needles = {score.method: score.retrieval for score in found.scores}
+    assert min(found.probe.inside.overall.rate, needles["rerope"].overall.rate) > 0.6
+    assert max(each.control.found for each in needles.values()) <= 4
+    assert found.recommendation.method == "rerope"
 
 
 def test_patched_smollm2_generates_the_same_tokens():

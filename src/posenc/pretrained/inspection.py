@@ -89,16 +89,15 @@ def inspect(
 
 
 def python_for(encoding: Encoding, method: capping.Capping | None = None) -> str:
+    """With a method round it, where an encoding can express that."""
     python, rule = f"posenc.{encoding!r}", getattr(encoding, "scaling", None)
     if rule is not None:
         python = python.replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
-    if method is None or not isinstance(encoding, Rotary) or (rule is not None and rule.depends_on_length):
-        return python
-    return (
-        f"posenc.{method.encoding(encoding)!r}".replace(f"({encoding!r}, ", f"({python}, ")
-        if method.method != capping.WINDOW
-        else python
-    )
+    if method is not None and isinstance(encoding, Rotary) and not (rule is not None and rule.depends_on_length):
+        capped = method.encoding(encoding)
+        if capped is not encoding:
+            return f"posenc.{type(capped).__name__}({python}, {capped.extra_repr()})"
+    return python
 
 
 def _brief(rule: Any) -> str:

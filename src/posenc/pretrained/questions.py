@@ -26,22 +26,19 @@ def found(reader: "Reader", needles: Tensor) -> list[bool]:
     count = len(needles)
     firsts = reader.begin(needles)
     own = firsts.diagonal() + reader.rest(needles, [(cue, cue) for cue in range(count)])
-    rivals = [
-        [
-            other
-            for other in firsts[cue].argsort(descending=True).tolist()
-            if other != cue and firsts[cue, other] >= own[cue]
-        ]
-        for cue in range(count)
-    ]
+    rivals = []
+    for cue, scores in enumerate(firsts):
+        likeliest = scores.argsort(descending=True)[: int((scores >= own[cue]).sum())]
+        rivals.append([other for other in likeliest.tolist() if other != cue])
     is_found, tried = own.isfinite().tolist(), 0
-    while pairs := [
-        (cue, other) for cue in range(count) if is_found[cue] for other in rivals[cue][tried : 2 * tried + 1]
-    ]:
+    while True:
+        undecided = [cue for cue in range(count) if is_found[cue]]
+        pairs = [(cue, other) for cue in undecided for other in rivals[cue][tried : 2 * tried + 1]]
+        if not pairs:
+            return is_found
         for (cue, other), rest in zip(pairs, reader.rest(needles, pairs), strict=True):
             is_found[cue] = is_found[cue] and bool(firsts[cue, other] + rest < own[cue])
         tried = 2 * tried + 1
-    return is_found
 
 
 class Reader:
