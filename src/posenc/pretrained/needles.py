@@ -16,6 +16,7 @@ from torch import Tensor
 WORDS, CUE = 12, 8
 _MOST, _FEWEST = 32, 4  # needles in a sample
 _SPACING = 3 * WORDS  # at least, so that most of a sample is still text
+_VOCABULARY = 2000  # words to draw from
 _Z = 1.96  # for 95% confidence
 
 
@@ -83,17 +84,15 @@ class Haystack:
 
 
 def words_of(tokenizer: Any) -> list[int]:
-    """The tokens that are whole words after a space, in a fixed random order, as far as the most needles need."""
+    """The first tokens that are whole words after a space. Low ids are common words, which a model knows best."""
     special = set(tokenizer.all_special_ids) | set(tokenizer.get_added_vocab().values())
-    ids = sorted(set(tokenizer.get_vocab().values()) - special)
-    random.Random(0).shuffle(ids)
     found: list[int] = []
-    for token in ids:
+    for token in sorted(set(tokenizer.get_vocab().values()) - special):
         word = tokenizer.decode([token]).strip()
-        is_word = len(word) >= 3 and word.isalnum() and word.islower()
-        if is_word and tokenizer(f"{word} {word}", add_special_tokens=False)["input_ids"][-1] == token:
-            found.append(token)
-        if len(found) == 8 * 2 * _MOST * WORDS:  # so that samples share few
+        if len(word) >= 3 and word.isalnum() and word.islower():
+            once, twice = tokenizer([word, f"{word} {word}"], add_special_tokens=False)["input_ids"]
+            found += [token] * (twice == [*once, token])
+        if len(found) == _VOCABULARY:
             break
     return found
 
