@@ -163,6 +163,13 @@ def test_distances_are_those_of_the_definition(name):
     assert_close(encoding.distances(j, i)[:, 0].double(), q_at - k_at)
 
 
+@every_method
+def test_queries_and_keys_must_be_of_the_same_tokens(name):
+    q, k, _ = inputs(4)
+    with pytest.raises(ValueError, match="the same tokens"):
+        METHODS[name][0].rotate(q[:, :, -1:], k)
+
+
 def test_dropout_keeps_the_mean():
     encoding, (q, k, _) = METHODS["rerope"][0], inputs(300, torch.float32)
     out = encoding.attend(q, k, torch.ones_like(k), dropout=0.5)

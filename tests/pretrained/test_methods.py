@@ -181,6 +181,7 @@ def test_the_report_builds_the_encoding_and_another_method_replaces_the_record(t
         ("gpt2", {"method": "rerope"}, "needs a rotary model whose layers rotate"),
         ("llama", {"method": "rerope", "engine": "vllm"}, "only load_model applies; use method='yarn'"),
         ("llama", {"method": "best"}, "give text="),
+        ("llama", {"method": "best", "text": tiny.TEXT, "samples": 0}, "samples"),
         ("bert", {"method": "best", "text": tiny.TEXT}, "needs a causal language model"),
         ("llama", {"method": "best", "text": tiny.TEXT}, "no method can be chosen: .*too short for the needles"),
     ],
@@ -190,6 +191,31 @@ def test_what_extend_refuses(model_type, options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         extend(tmp_path / "source", tmp_path / "out", length=LONG, **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_method_that_could_not_be_loaded_is_not_recorded_even_without_the_check(tmp_path):
+    tiny.save(tmp_path / "source", "mistral", sliding_window=8)
+    with pytest.raises(ValueError, match="sees only a window"):
+        extend(tmp_path / "source", tmp_path / "out", length=LONG, method="rerope", check=False)
+
+
+def test_options_of_from_pretrained(tmp_path):
+    tiny.save(tmp_path, "llama")
+    model = load_model(tmp_path, torch_dtype=torch.bfloat16, trust_remote_code=False, attn_implementation="eager")
+    assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
+    with pytest.raises(ValueError, match="runs no code"):
+        load_model(tmp_path, trust_remote_code=True)
+
+
+def test_the_coordinates_of_an_image_are_refused():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    settings = {name: value for name, value in tiny.raw("llama").items() if name != "model_type"}
+    model = transformers.Qwen2VLTextModel(transformers.Qwen2VLTextConfig(**settings, rope_parameters=rope))
+    positions = torch.arange(20).expand(3, 1, 20).clone()
+    assert patch(model, method="rerope")(tiny.ids(20), position_ids=positions)[0].isfinite().all()
+    positions[0, 0, 2:6] = 2
+    with pytest.raises(ValueError, match="coordinates of an image"):
+        model(tiny.ids(20), position_ids=positions)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,20 @@ def test_each_answer_is_that_of_a_plain_pass(model_type, options, branches):
     assert questions.found(reader, planted) == (expected.argmax(1) == torch.arange(6)).tolist()
 
 
+def test_a_model_with_a_mask_of_its_own_gets_no_branches():
+    config = transformers.GPTNeoConfig(
+        vocab_size=32,
+        hidden_size=8,
+        num_layers=1,
+        attention_types=[[["local"], 1]],
+        num_heads=2,
+        max_position_embeddings=32,
+    )
+    model = transformers.GPTNeoForCausalLM(config).eval()
+    *_, chunk = running.read_in_chunks(model, tiny.ids(9)[0], 9)
+    assert type(questions.reader_for(model, chunk.cache, False)) is questions.Reader
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_ruling_rivals_out_changes_no_answer(seed):
     generator = torch.Generator().manual_seed(seed)

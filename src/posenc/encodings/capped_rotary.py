@@ -137,11 +137,13 @@ class ReRoPE(CappedRotary):
     ) -> tuple[Tensor, Tensor]:
         if self.trained_length is None:
             return self.rotary.rotate(q, k, positions, offset=offset, **options)
+        inplace = checks.flag("inplace", options.pop("inplace", False))
         wide = torch.promote_types(checks.floats("q", q).dtype, torch.float32)  # so that q is rounded only once
-        turned = self.rotary(q.to(wide), positions, offset=offset, length=options.get("length"))
-        sharpened = self.sharpened(turned, positions, offset=offset).to(q.dtype)
-        k = self.rotary(k, positions, offset=offset, **options)
-        return q.copy_(sharpened) if options.get("inplace") else sharpened, k
+        new_q, new_k = self.rotary.rotate(
+            q.to(wide), checks.floats("k", k).to(wide), positions, offset=offset, **options
+        )
+        new_q = self.sharpened(new_q, positions, offset=offset)
+        return (q.copy_(new_q), k.copy_(new_k)) if inplace else (new_q.to(q.dtype), new_k.to(k.dtype))
 
     def sharpened(self, q: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """The queries times their factors for `trained_length`."""

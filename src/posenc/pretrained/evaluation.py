@@ -17,6 +17,7 @@ from posenc.pretrained import capping, limits, needles, running
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import Model, warnings_of
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.loading import check_recorded
 from posenc.pretrained.methods import capping_methods, check_method, check_trained_length, lengthen, methods_for
 from posenc.pretrained.needles import Haystack, Probe, Retrieval
 from posenc.pretrained.parts import describe_checkpoint, with_weights
@@ -272,7 +273,10 @@ def _changes(
     if isinstance(methods, str):
         raise TypeError(f"methods must be a list of names; pass [{methods!r}]")
     chosen = [check_method(model, method) for method in (default_methods(model) if methods is None else methods)]
-    return {m: lengthen(model, checkpoint.config, Request(m, length, trained)) for m in chosen if length > original}
+    changes = {m: lengthen(model, checkpoint.config, Request(m, length, trained)) for m in chosen if length > original}
+    for change in changes.values() if methods is not None else ():
+        check_recorded(change.config)  # now, and not after the baselines have run
+    return changes
 
 
 def _ranges(length: int, count: int) -> list[tuple[int, int]]:

@@ -23,6 +23,7 @@ from posenc.pretrained.engines import Verdict
 from posenc.pretrained.evaluation import SAMPLES, Evaluation, check_causal, default_methods, evaluate
 from posenc.pretrained.inspection import python_for
 from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.loading import check_recorded
 from posenc.pretrained.parts import describe_checkpoint, with_weights
 
 BEST = "best"
@@ -90,7 +91,8 @@ def extend(
         method: `"yarn"` (the default), `"linear"`, `"ntk"`, `"dynamic"` or `"llama3"` for a rotary model;
             `"interpolate"` (the default) or `"append"` for a learned table; `"extrapolate"` only raises the limits.
             `"rerope"`, `"self-extend"` and `"window"` are only recorded: `load_model` applies them, and transformers
-            loads the original model. `"best"` is the one that finds the most needles in `text`.
+            loads the original model. `"best"` is the one that finds the most needles in `text`, or for a model that
+            cannot retrieve, has the lowest loss.
         replace_scaling: allow a rule that the model already has to be replaced.
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
@@ -124,6 +126,8 @@ def extend(
 
     if method == BEST and text is None:
         raise ValueError("the best method is found by measuring; give text= a long text")
+    if method == BEST:
+        checks.integer("samples", samples, 1)
     plans = _possible(found, source, plan) if method == BEST else [plan(methods.check_method(found, method))]
     chosen, measured = plans[0], None
     if text is not None:
@@ -175,6 +179,7 @@ def _plan(model: Model, source: Checkpoint, request: Request, replace_scaling: b
     if method in capping.METHODS:
         if engine is not None:
             engines.refuse_recorded(engine, model_type, method)
+        check_recorded(change.config)
         return _Plan(method, change, notes, engines.verdicts_on_recorded())
     settings = settings_of(model.main, change.config)
     if engine is not None:
@@ -194,9 +199,14 @@ def _possible(model: Model, source: Checkpoint, plan: Callable[[str], _Plan]) ->
 
 
 def _best(plans: list[_Plan], measured: Evaluation) -> _Plan:
-    if measured.recommendation is None or not measured.recommendation.ranking:
-        raise ValueError(f"no method can be chosen: {'; '.join(measured.notes) or 'samples must be at least 1'}")
-    return next(plan for plan in plans if plan.method == measured.recommendation.ranking[0])
+    advice = measured.recommendation
+    if advice is None or not advice.ranking:
+        causes = [note for note in measured.notes if note not in plans[0].notes]
+        raise ValueError(f"no method can be chosen: {'; '.join(causes)}")
+    best = next(plan for plan in plans if plan.method == advice.ranking[0])
+    if advice.method is None:
+        best.notes.append(f"{best.method} ranks first, but was not shown to find more than the source does")
+    return best
 
 
 def _encodings(model: Model, change: Change) -> dict[str, str]:

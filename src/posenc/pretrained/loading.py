@@ -6,10 +6,13 @@ from typing import Any
 from posenc import _extras
 from posenc.pretrained import capping, running
 from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained.description import describe
+from posenc.pretrained.keys import Config
 from posenc.pretrained.parts import describe_checkpoint
-from posenc.pretrained.patching import patch
+from posenc.pretrained.patching import patch, towers
 
 _GENERATION = "generation_config.json"
+_FIXED = {"config", "generation_config", "use_safetensors", "local_files_only", "ignore_mismatched_sizes"}
 
 
 def load_model(
@@ -31,6 +34,11 @@ def load_model(
         >>> load_model("pythia-8k").generate(long_prompt, max_new_tokens=20)  # doctest: +SKIP
     """
     _extras.require("transformers")
+    dtype = options.pop("torch_dtype", dtype)
+    if options.pop("trust_remote_code", False):
+        raise ValueError("load_model runs no code that comes with a checkpoint; call from_pretrained, and then patch")
+    if fixed := sorted(options.keys() & _FIXED):
+        raise ValueError(f"load_model sets {fixed[0]} itself; leave it out, or call from_pretrained and then patch")
     checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder)
     found, method = describe_checkpoint(checkpoint), capping.recorded(checkpoint.config)
     kind = running.class_name(checkpoint.config, found)
@@ -45,3 +53,15 @@ def load_model(
                 else transformers.GenerationConfig.from_model_config(network.config)
             )
     return network if method is None else patch(network, **method.settings())
+
+
+def check_recorded(config: Config) -> None:
+    """Raise if `load_model` could not apply the method that this config records, without reading any weights."""
+    method = capping.recorded(config)
+    if method is None:
+        return
+    model = describe(config)
+    for tower in towers(running.skeleton(config, model)):
+        if tower.config.model_type == model.main.model_type:
+            for kind, parts in model.main.by_kind().items():
+                kind.check_cap(parts, tower, method)

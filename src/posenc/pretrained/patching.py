@@ -36,7 +36,7 @@ def patch(
         length: the length that `DynamicNTK` and `LongRoPE` scale for. Without it each row uses its own highest
             position; with it, cached decoding equals one full pass. With a method, it is the longest input.
         method: `"rerope"`, `"self-extend"` or `"window"`, for a causal model. Input no longer than the window takes the
-            model's own path.
+            model's own path, except that `LongRoPE` is fixed at the factors for the model's full length.
         trained_length: by default the length that the config provides for.
         window: by default a half, a quarter or the whole of that, in the order of the methods.
         group: for `SelfExtend`; by default one that keeps `length` well within the trained distances.

@@ -105,5 +105,8 @@ class BranchingReader(Reader):
 def reader_for(network: Any, cache: Any, counts_slots: bool) -> Reader:
     """Branches need layers that keep every key and nothing else, and a model that follows the position ids."""
     is_plain = all(type(layer).__name__ == "DynamicLayer" for layer in getattr(cache, "layers", [None]))
+    counts_slots = counts_slots or any(
+        buffer.ndim == 4 for buffer in network.buffers()
+    )  # a mask of its own, as GPT-Neo's
     can_branch = is_plain and not counts_slots and "position_ids" in inspect.signature(network.forward).parameters
     return (BranchingReader if can_branch else Reader)(network, cache)

@@ -107,6 +107,15 @@ def load_network(
     return network.eval(), missing
 
 
+def skeleton(config: Config, model: Model) -> Any:
+    """The model that `config` describes, without weights."""
+    name = class_name(config, model)
+    with transformers_doing("build the model") as transformers, torch.device("meta"):
+        kind = getattr(transformers, name)
+        settings = _config_class(transformers, config["model_type"]).from_dict(_settings(config))
+        return kind.from_config(settings) if name.startswith("Auto") else kind(settings)
+
+
 def _settings(config: Config) -> Any:
     """A deep copy for transformers to read."""
 

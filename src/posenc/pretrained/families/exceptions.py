@@ -23,6 +23,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "bloom": {"trained": ["seq_length", None]},
     **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5")},
     **{model_type: {"layer_bases": "layer_rope_theta"} for model_type in _LAYER_BASES},
+    "llama4_text": {"chunked": True},
     "molmo2_text": {"scaled_layers": "rope_scaling_layers"},
     "deepseek_v4": {"remark": "the keys are also the values, so each output is turned back by its own position"},
     "dinov2_with_registers": {"antialias": True},

@@ -106,6 +106,10 @@ class Kind:
         return False
 
     @classmethod
+    def check_cap(cls, parts: Sequence[Part], tower: nn.Module, method: Capping) -> None:
+        """Raise what `cap` would, as far as a model without weights shows it."""
+
+    @classmethod
     def cap(
         cls, parts: Sequence[Part], tower: nn.Module, scaling: Scaling | None, method: Capping
     ) -> Callable[[], None] | None:

@@ -99,7 +99,11 @@ class Row(Rotation):
         return patching.plan(_used(parts, tower), tower, scaling, length)
 
     def can_cap(self, part: Part) -> bool:
-        return self.patchable and part.scheme != "none" and not is_local(part.name)
+        return self.patchable and part.scheme != "none" and not is_local(part.name) and not self.chunked
+
+    @classmethod
+    def check_cap(cls, parts: Sequence[Part], tower: nn.Module, method: Capping) -> None:
+        capping.check(_used(parts, tower), tower, method)
 
     @classmethod
     def cap(

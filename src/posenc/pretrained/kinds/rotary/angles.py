@@ -9,10 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from posenc import RotaryBase
+from posenc.functional import all_true
 from posenc.pretrained.kinds.rotary.spec import AngleFormat
 
 #: Relative. transformers computes its frequencies in float32.
 TOLERANCE = 1e-4
+_NO_IMAGES = (
+    "this method counts distances in tokens, which the coordinates of an image are not; unpatch the model first"
+)
 
 
 class Angles(nn.Module):
@@ -21,6 +25,7 @@ class Angles(nn.Module):
     Args:
         rotaries: by layer type, which is None in a model that has one.
         form: that which the model's own function takes; None for one value a pair, in float32, which ours takes.
+        is_text: refuse coordinates that differ between the axes, as those of an image do.
         defers: give the angles of `original` for as long as no cast has rounded its frequencies.
     """
 
@@ -30,11 +35,12 @@ class Angles(nn.Module):
         rotaries: Mapping[Any, RotaryBase],
         form: AngleFormat | None,
         length: int | None,
+        is_text: bool = False,
         defers: bool = False,
     ) -> None:
         super().__init__()
         self.original, self.form, self.length = original, form, length  # as a child, it follows the model's device
-        self.defers = defers
+        self.is_text, self.defers = is_text, defers
         self.rotaries = nn.ModuleDict({name or "all": copy.deepcopy(rotary) for name, rotary in rotaries.items()})
         self.rotaries.to(next(original.buffers(), torch.empty(0)).device)
 
@@ -47,6 +53,8 @@ class Angles(nn.Module):
             return getattr(self.original, name)  # some models ask it for their layer types
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
+        if self.is_text and position_ids.ndim == 3 and not all_true(position_ids == position_ids[:1], _NO_IMAGES):
+            raise ValueError(_NO_IMAGES)
         if self.defers and all(buffer.itemsize >= 4 for buffer in self.original.buffers()):
             return self.original(x, position_ids, *filter(None, [layer_type]))
         rotary: Any = self.rotaries[layer_type or "all"]

@@ -28,12 +28,7 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
     assert own_length is not None
     capping = given.completed(own_length)
     assert capping.window is not None
-    check_implementation(config._attn_implementation)
-    layers = redirection.layers_using(_INTERFACE, tower)
-    has_indexer = any(type(module).__name__.endswith("Indexer") for module in own_modules(tower))
-    if not layers or has_indexer:
-        raise _refusal(config, capping, "its layers choose which keys to see" if has_indexer else "it has its own")
-
+    layers, unbounded = _layers(tower, capping)
     angles = patching.angles_for(parts, tower, scaling, own_length)
     with _trial(tower, angles, layers) as keys, torch.no_grad():
         position = min(_FAR, own_length - 1)
@@ -43,15 +38,12 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
     classes = {}
     for layer, key in keys.items():
         rotary = _rotary_of(key, rotaries, position, own_length, config, capping)
-        if not _is_local(layer, config, capping) and (rotary is not None or capping.method == WINDOW):
+        if layer in unbounded and (rotary is not None or capping.method == WINDOW):
             original = redirection.unpatched(layer)
             capped = Capped(_interface(original), capping.encoding(rotary or Rotary(2)), capping.window)
             classes[layer] = redirection.subclass(original, _INTERFACE, capped)
     if not classes:
-        raise ValueError(
-            f"every layer of this {config.model_type} that rotates sees only a window, so {capping.method} has no "
-            "distance to shorten; use method='extrapolate'"
-        )
+        raise _all_local(config, capping)
 
     def apply() -> None:
         for parent, name, module in angles:
@@ -60,6 +52,24 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
             redirection.become(layer, patched)
 
     return apply
+
+
+def check(parts: Sequence[Part], tower: Any, given: Capping) -> None:
+    """Raise what `plan` would, as far as that needs no weights."""
+    _layers(tower, given.completed(parts[0].length or 0))
+
+
+def _layers(tower: Any, capping: Capping) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The attention layers, and those among them that have no window of their own."""
+    config, layers = tower.config, redirection.layers_using(_INTERFACE, tower)
+    check_implementation(config._attn_implementation)
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in own_modules(tower))
+    if not layers or has_indexer:
+        raise _refusal(config, capping, "its layers choose which keys to see" if has_indexer else "it has its own")
+    unbounded = [layer for layer in layers if not _is_local(layer, config, capping)]
+    if not unbounded:
+        raise _all_local(config, capping)
+    return layers, unbounded
 
 
 class _Recorder:
@@ -138,7 +148,7 @@ def _rotary_of(
 def _is_local(layer: Any, config: Any, capping: Capping) -> bool:
     """Whether it has a window of its own, and so never meets a distance that it was not trained on."""
     types = getattr(config, "layer_types", None)
-    kind = types[layer.layer_idx % len(types)] if types else "sliding"
+    kind = types[(getattr(layer, "layer_idx", None) or 0) % len(types)] if types else "sliding"
     key = "sliding_window" if "sliding" in kind else "attention_chunk_size" if "chunked" in kind else ""
     size, trained = getattr(config, key, None) or 0, capping.trained_length or 0
     if trained < size < (capping.length or size):
@@ -148,6 +158,13 @@ def _is_local(layer: Any, config: Any, capping: Capping) -> bool:
 
 def _interface(layer_class: Any) -> Any:
     return inspect.unwrap(layer_class.forward).__globals__[_INTERFACE]
+
+
+def _all_local(config: Any, capping: Capping) -> ValueError:
+    return ValueError(
+        f"every layer of this {config.model_type} that rotates sees only a window, so {capping.method} has no "
+        "distance to shorten; use method='extrapolate'"
+    )
 
 
 def _refusal(config: Any, capping: Capping, cause: str) -> ValueError:

@@ -47,7 +47,7 @@ def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, lengt
     scaled, is_changed = _checked(parts, tower, scaling, [])
     is_fixed = not any(getattr(getattr(each, "scaling", None), "depends_on_length", False) for each in scaled.values())
     defers = scaling is None and is_fixed and not is_changed and not parts[0].hard_limit
-    return [(parent, name, Angles(own, scaled, row.angles, length, defers)) for parent, name, own in modules]
+    return [(parent, name, Angles(own, scaled, row.angles, length, True, defers)) for parent, name, own in modules]
 
 
 def undo(model: nn.Module) -> None:

@@ -38,6 +38,7 @@ class Rotation(Heads):
     length: Key
     unit: Unit = "tokens"
     hybrid: bool = False  # some layers are recurrent or convolutional, and have no queries and keys
+    chunked: bool = False  # the layers that rotate attend within chunks
     remark: str | None = None  # what else it does with its angles
 
     # Which channels turn.
