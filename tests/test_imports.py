@@ -69,4 +69,5 @@ def test_our_schemes_and_the_transformer_use_only_public_names():
 
 def test_only_the_command_line_names_flags():
     library = [path for path in SOURCE.rglob("*.py") if "cli" not in path.parts and path != SOURCE / "__init__.py"]
-    assert [path for path in library if re.search(r"(?<![\w-])(--[a-z]|-o\b)", path.read_text(encoding="utf-8"))] == []
+    flag = r"(?<![\w-])(--(?!rope-|yarn-|max-model-len)[a-z]|-o\b)"  # those three are llama.cpp's and vLLM's
+    assert [path for path in library if re.search(flag, path.read_text(encoding="utf-8"))] == []

@@ -14,6 +14,7 @@ from posenc.pretrained.capping import REROPE, SELF_EXTEND, WINDOW
 from posenc.pretrained.evaluation import SLIDING, UNCHANGED, Evaluation
 from posenc.pretrained.inspection import Finding, Inspection
 from posenc.pretrained.kinds.rotary.lengthening import SCALINGS
+from posenc.pretrained.needles import Rate
 
 #: A method has the same colour in every picture; those of tables share the first ones.
 _COLORS = dict(zip(SCALINGS, COLORS, strict=False))
@@ -66,14 +67,12 @@ def evaluation(found: Evaluation) -> "Figure":
     """
     if found.probe is None:
         return losses(found)
-    middles = [(first + end) / 2 for first, end in found.buckets]
     lines = []
-    for score in found.scores:
+    for index, score in enumerate(found.scores):
         if score.retrieval is not None:
-            rates = score.retrieval.by_distance
-            shares = [math.nan if rate.rate is None else 100 * rate.rate for rate in rates]
-            band = [100 * rate.low for rate in rates], [100 * rate.high for rate in rates]
-            lines.append(replace(_line(score.method, middles, shares), label="", marks=True, band=band))
+            share = 0.35 + 0.3 * index / len(found.scores)  # side by side, so that the intervals do not overlap
+            places = [first + share * (end - first) for first, end in found.buckets]
+            lines += _rates(score.method, places, score.retrieval.by_distance)
     controls = [score.retrieval.control for score in found.scores if score.retrieval is not None]
     levels = {
         "inside its length": (found.probe.inside.overall.rate or 0, "#117733"),
@@ -94,6 +93,14 @@ def _loss_chart(found: Evaluation) -> LineChart:
         for score in sorted(found.scores, key=lambda score: score.method == SLIDING)  # it is drawn over its twin
     ]
     return LineChart(_printable(found.model), "position", "loss (nats per token)", lines)
+
+
+def _rates(method: str, places: list[float], rates: list[Rate]) -> list[Line]:
+    """A line through the rates, and a bar for each interval. The chart of losses has their legend."""
+    asked = [(x, rate) for x, rate in zip(places, rates, strict=True) if rate.rate is not None]
+    line = _line(method, [x for x, _ in asked], [100 * (rate.rate or 0) for _, rate in asked])
+    bars = [Line("", (x, x), (100 * rate.low, 100 * rate.high), line.color) for x, rate in asked]
+    return [replace(line, label="", marks=True), *bars]
 
 
 def _line(method: str, x: list[float], y: list[float]) -> Line:

@@ -27,7 +27,7 @@ _TOKENS = 8
 
 def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int | None) -> Callable[[], None]:
     row: Any = parts[0].row
-    modules = _modules(row, tower)
+    modules = _replaceable(row, tower)
     layers = _layers(tower, row) if row.operands else []
     scaled, _ = _checked(parts, tower, scaling, [type(layer) for layer, _ in layers])
 
@@ -43,7 +43,7 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int
 def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int) -> list[Any]:
     """In place of each rotary module, one for the model's own rotation. It changes the angles only where it must."""
     row: Any = parts[0].row
-    modules = _modules(row, tower)
+    modules = _replaceable(row, tower)
     scaled, is_changed = _checked(parts, tower, scaling, [])
     is_fixed = not any(getattr(getattr(each, "scaling", None), "depends_on_length", False) for each in scaled.values())
     defers = scaling is None and is_fixed and not is_changed and not parts[0].hard_limit
@@ -59,7 +59,7 @@ def undo(model: nn.Module) -> None:
             redirection.become(module, redirection.unpatched(module))
 
 
-def _modules(row: Rotation, tower: Any) -> list[tuple[nn.Module, str, nn.Module]]:
+def _replaceable(row: Rotation, tower: Any) -> list[tuple[nn.Module, str, nn.Module]]:
     modules = rotary_modules(tower)
     if not row.patchable or not modules:
         model_type = tower.config.model_type
