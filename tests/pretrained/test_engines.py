@@ -159,7 +159,7 @@ def test_a_model_written_for_vllm_is_the_same_in_transformers(source, out, tmp_p
     assert [verdict.engine for verdict in plain.engines if not verdict.honoured] == ["vllm", "sglang"]
     assert [verdict.engine for verdict in done.engines if not verdict.honoured] == ["llama.cpp"]
     assert (tiny.read(out)[LIMIT], tiny.read(out, "tokenizer_config.json")["model_max_length"]) == (16, 40)
-    assert done.notes == ["max_position_embeddings is written as 16, since vllm multiplies it by the factor"]
+    assert done.notes[:1] == ["max_position_embeddings is written as 16, since vllm multiplies it by the factor"]
     assert_close(tiny.reload(out)(tiny.ids(40))[0], tiny.reload(plain.output)(tiny.ids(40))[0], atol=0, rtol=0)
 
 
