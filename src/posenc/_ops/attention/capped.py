@@ -40,12 +40,9 @@ def by_matmuls(call: Call) -> Tensor:
     """On any device, and under any tracer. It writes the scores out."""
     assert call.cap is not None
     assert call.far_k is not None
-    batch, heads, queries, keys = call.shape
-    key_heads = call.k.shape[1]
 
     def products(q: Tensor, k: Tensor) -> Tensor:
-        grouped = (q.to(call.dtype) * call.factor).reshape(batch, key_heads, -1, q.shape[3])
-        return (grouped @ k.to(call.dtype).mT).view(batch, heads, queries, keys)
+        return _by_key_head(q.to(call.dtype) * call.factor, k.to(call.dtype).mT)
 
     distances = masks.distances(*call.positions())[:, None]
     found = products(call.q, call.k)
@@ -58,8 +55,7 @@ def by_matmuls(call: Call) -> Tensor:
         bias = terms.in_order(terms.bias)
         found = found + bias if bias.is_floating_point() else found.masked_fill(~bias, -math.inf)
     weights = torch.nn.functional.dropout(found.softmax(3), call.dropout)
-    out = weights.view(batch, key_heads, -1, keys) @ call.v.to(call.dtype)
-    out = out.view(batch, heads, queries, -1).to(call.q.dtype)
+    out = _by_key_head(weights, call.v.to(call.dtype)).to(call.q.dtype)
     return out if terms.blind is None else out.masked_fill(terms.blind, 0)
 
 
@@ -109,6 +105,14 @@ def join(out: Tensor, lse: Tensor, more: Tensor, more_lse: Tensor) -> None:
     share = (more_lse - lse).sigmoid().masked_fill(more_lse == -math.inf, 0)
     out.lerp_(more.to(out.dtype), share[..., None])
     torch.logaddexp(lse, more_lse, out=lse)
+
+
+def _by_key_head(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`, where each head of `y` serves a group of those of `x`."""
+    batch, heads, queries, width = x.shape
+    if transformed():  # export cannot prove that merging heads and queries is a view at every length
+        return x @ y.repeat_interleave(heads // y.shape[1], 1)
+    return (x.reshape(batch, y.shape[1], -1, width) @ y).view(batch, heads, queries, -1)
 
 
 def _piece(call: Call, block: Block, q: str, k: str) -> Piece:
