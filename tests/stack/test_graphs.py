@@ -18,12 +18,12 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-class Everything(torch.nn.Module):
-    """Every scheme in one graph, with and without positions, since each compilation takes seconds."""
+class Several(torch.nn.Module):
+    """Schemes in one graph, with and without positions."""
 
-    def __init__(self):
+    def __init__(self, names):
         super().__init__()
-        self.blocks = torch.nn.ModuleList(Block(name) for name in SCHEMES)
+        self.blocks = torch.nn.ModuleList(Block(name) for name in names)
 
     def forward(self, x, positions, mask):
         return [out for block in self.blocks for out in (block(x), block(x, positions, mask))]
@@ -74,19 +74,16 @@ def test_inductor(name):
             close(found, wanted, 2 * rounding + 1e-5 * (1 + wanted.abs()))
 
 
-@pytest.fixture(scope="module")
-def exported():
-    torch.manual_seed(0)
-    model, length = Everything().eval(), torch.export.Dim("length", min=2, max=LIMIT - 1)
-    model(*inputs(8))
-    return model, torch.export.export(model, inputs(8), dynamic_shapes=[{1: length}] * 3)
-
-
+# Each export takes seconds to start, and one large graph takes longer than its pieces.
 @pytest.mark.graphs
-def test_export_and_onnx_runtime(exported, tmp_path):
+@pytest.mark.parametrize("names", [list(SCHEMES)[i : i + 4] for i in range(0, len(SCHEMES), 4)], ids="+".join)
+def test_export_and_onnx_runtime(names, tmp_path):
     import onnxruntime
 
-    model, program = exported
+    torch.manual_seed(0)
+    model, length = Several(names).eval(), torch.export.Dim("length", min=2, max=LIMIT - 1)
+    model(*inputs(8))
+    program = torch.export.export(model, inputs(8), dynamic_shapes=[{1: length}] * 3)
     given = inputs(50)
     expected = [out.detach() for out in model(*given)]
     agree(program.module()(*given), expected)

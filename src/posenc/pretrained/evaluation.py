@@ -119,7 +119,8 @@ def evaluate(
         samples: in how many stretches of `length` tokens to plant needles, where the text has so many; 0 for none.
 
     Examples:
-        >>> found = evaluate("distilbert/distilgpt2", Path("book.txt"), length=1100, methods=[])  # doctest: +SKIP
+        >>> book = Path("book.txt")
+        >>> found = evaluate("distilbert/distilgpt2", book, length=1100, methods=[], samples=0)  # doctest: +SKIP
         >>> [score.method for score in found.scores]  # doctest: +SKIP
         ['sliding window', 'unchanged']
     """
