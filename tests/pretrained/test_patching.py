@@ -3,6 +3,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import posenc
@@ -142,5 +143,7 @@ def test_frequencies_changed_by_hand_get_a_warning():
 def test_what_cannot_be_patched():
     with pytest.raises(ValueError, match="needs a rotary model of transformers, but got gpt2"):
         patch(tiny.build("gpt2"))
+    with pytest.raises(ValueError, match="pixtral rotates only the patches of images"):
+        patch(transformers.PixtralVisionModel(transformers.PixtralVisionConfig(hidden_size=64, num_hidden_layers=1)))
     with pytest.raises(TypeError, match="call from_pretrained first"):
         patch("owner/model")

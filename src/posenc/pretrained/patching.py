@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from posenc import checks
+from posenc import RotaryBase, checks
 from posenc.pretrained import families, kinds
 from posenc.pretrained.capping import Capping
 from posenc.pretrained.description import own_tower
@@ -56,10 +56,12 @@ def patch(
         raise ValueError(f"{given[0]} is a setting of a method; pass method='rerope', 'self-extend' or 'window'")
     capping = None if method is None else Capping(method, length, **settings)
     plans: list[Callable[[], None]] = []  # all that can fail comes before the first change
+    turns_patches = False
     for module in towers(_checked(model)):
         model_type = module.config.model_type
         if families.is_known(model_type) and (family := families.family(model_type)).rows:
             for kind, parts in own_tower(model_type, family, module.config.to_dict()).by_kind().items():
+                turns_patches |= any(part.unit == "pixels" and isinstance(part.encoding, RotaryBase) for part in parts)
                 if capping is None:
                     plans += filter(None, [kind.patch(parts, module, scaling, length)])
                 elif family.causal:
@@ -69,6 +71,8 @@ def patch(
         family_of_whole = families.family(model_type) if model_type else None  # it says why, if the type is not known
         if capping is not None and family_of_whole is not None and family_of_whole.rows and not family_of_whole.causal:
             raise ValueError(f"{method} needs a causal language model, but got {model_type}")
+        if turns_patches:
+            raise ValueError(f"{model_type} rotates only the patches of images, which patch leaves as they are")
         needs = method or "patch"
         raise ValueError(f"{needs} needs a rotary model of transformers, but got {model_type or type(model).__name__}")
     unpatch(model)
