@@ -93,8 +93,8 @@ def test_choosing_among_several(model_type, options, message):
 
 
 def test_a_tower_that_is_not_described_says_why():
-    with pytest.raises(ValueError, match=r"the vision model is not described: .*none of our rotations"):
-        from_config({"model_type": "gemma4", "vision_config": {}}, part="vision")
+    with pytest.raises(ValueError, match=r"the audio model is not described: .*could not be run small"):
+        from_config({"model_type": "gemma4", "audio_config": {}}, part="audio")
 
 
 def test_a_layer_type_may_be_named_where_all_rotate_alike():

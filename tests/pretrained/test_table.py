@@ -19,7 +19,7 @@ from tools.families.subject import Subject
 TABLE = json.loads(resources.files(families).joinpath("table.json").read_bytes())
 #: One for each kind, and for each way in which a type differs from Llama.
 SAMPLE = """cohere deepseek_v3 falcon gemma4_text llama4_text ministral3 phimoe qwen3_5_text qwen2_vl_vision
-    roberta marian mpnet beit clip qwen2_vl""".split()  # noqa: SIM905
+    gemma4_vision roberta marian mpnet beit clip qwen2_vl""".split()  # noqa: SIM905
 
 
 def test_every_type_of_transformers_is_listed_or_refused_once():

@@ -93,6 +93,53 @@ def test_a_tower_that_is_not_understood_is_named_and_the_rest_is_shown(tmp_path)
 
 
 @pytest.fixture
+def gemma4(tmp_path):
+    layers = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text = layers | {"num_hidden_layers": 6, "head_dim": 8, "global_head_dim": 8, "max_position_embeddings": 16}
+    text |= {"vocab_size": 32, "hidden_size_per_layer_input": 0}
+    vision = layers | {"num_hidden_layers": 1, "head_dim": 24, "position_embedding_size": 40}
+    model = transformers.Gemma4ForConditionalGeneration(
+        transformers.Gemma4Config(text_config=text, vision_config=vision)
+    )
+    torch.nn.init.normal_(model.model.vision_tower.patch_embedder.position_embedding_table)
+    model.save_pretrained(tmp_path / "gemma4")
+    return model.model.vision_tower, tmp_path / "gemma4"
+
+
+def test_gemma_4_has_a_rotation_and_a_table_for_each_axis_of_an_image(gemma4):
+    from transformers.models.gemma4.modeling_gemma4 import apply_multidimensional_rope
+
+    tower, folder = gemma4
+    cells = torch.randint(40, (1, 15, 2))
+    columns, rows = cells[0].T
+    q = torch.randn(1, 2, 15, 24)
+    theirs = apply_multidimensional_rope(q, *tower.encoder.rotary_emb(q, cells), cells, unsqueeze_dim=1)
+    by_column, by_row = (load(folder, part=f"vision.rope.{axis}") for axis in ("column", "row"))
+    assert_close(by_row(by_column(q, columns), rows), theirs, atol=1e-5, rtol=0)
+
+    theirs = tower.patch_embedder._position_embeddings(cells, torch.zeros(1, 15, dtype=torch.bool))
+    by_column, by_row = (load(folder, part=f"vision.table.{axis}") for axis in ("column", "row"))
+    assert torch.equal(by_row(by_column(torch.zeros(1, 15, 16), columns), rows), theirs)
+
+
+def test_gemma_4_is_shown_whole_and_its_text_is_extended(gemma4, tmp_path):
+    _, folder = gemma4
+    found = inspect(folder)
+    assert [part.name for part in found.parts] == [
+        *("text.full_attention", "text.sliding_attention"),
+        *("vision.rope.column", "vision.rope.row", "vision.table.column", "vision.table.row"),
+    ]
+    assert found.warnings == []
+    assert sum(bool(axes.get_title()) for axes in plots.encodings(found).axes) == 6
+    assert "run on 64 tokens" in extend(folder, tmp_path / "out", length=64).proof
+
+
+def test_a_head_whose_halves_cannot_turn_is_refused():
+    with pytest.raises(ValueError, match="must be a multiple of 4, not 18"):
+        from_config({"model_type": "gemma4_vision", "head_dim": 18}, part="rope.row")
+
+
+@pytest.fixture
 def clip(tmp_path):
     layers = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     text = layers | {"vocab_size": 32, "max_position_embeddings": 17, "bos_token_id": 0, "eos_token_id": 2}

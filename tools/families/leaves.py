@@ -40,7 +40,8 @@ def _observed(subject: Subject, towers: tuple[str, ...]) -> dict[str, Any]:
     turned, biased = rotation.derive(subject), biases.derive(subject)
     rows = [*turned, *added, *biased]
     if bool(turned) + bool(added) + bool(biased) > 1:
-        names = {"rotary": "rope", "axial": "rope", "table": "table", "grid": "table"}
+        names = dict.fromkeys(("rotary", "axial", "axis_rotary"), "rope")
+        names |= dict.fromkeys(("table", "grid", "axis_table"), "table")
         rows = [row | {"name": row.get("name") or names.get(row["kind"], "")} for row in rows]
     is_causal = (
         "input_ids" in subject.inputs

@@ -1,7 +1,6 @@
 """Rows for a model's rotation, checked on the queries and keys that its attention multiplies."""
 
 import itertools
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import posenc
 from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL
 from posenc.pretrained.kinds.temperature import STRENGTH
-from tools.families import tiny, tracing
+from tools.families import patches, tiny, tracing
 from tools.families.spellings import Spellings
 from tools.families.subject import Row, Subject
 from tools.families.tiny import Refusal
-from tools.families.tracing import Attention, Trace, close
+from tools.families.tracing import Attention, Trace, close, turns_like
 
 _UNKNOWN = "its queries and keys depend on position in a way that none of our rotations does"
 
@@ -31,7 +29,9 @@ def derive(subject: Subject) -> list[Row]:
     if list(module.parameters()):
         raise Refusal("its frequencies are learned")
     if any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs):
-        return [_axial(subject, module)]
+        if (row := patches.derive(subject)) is None:
+            raise Refusal(_UNKNOWN)
+        return [row]
     spellings = Spellings(subject, module)
     if (
         subject.key("layer_types")
@@ -86,14 +86,6 @@ def _moved(subject: Subject, rows: list[Row]) -> Trace:
     return tracing.trace(subject.model, subject.inputs, move, level=True)
 
 
-def _turns_like(rotary: Any, x: Tensor, positions: Tensor) -> bool:
-    if x.shape[-1] != rotary.head_dim or x.shape[-2] != len(positions):
-        return False
-    x = x.reshape(1, -1, *x.shape[-2:])
-    first = x[..., :1, :].expand_as(x).contiguous()
-    return close(rotary.shift(first, (positions - positions[0])[None], length=int(positions.max()) + 1), x)
-
-
 def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = None) -> bool:
     count = attention.q.shape[-2]
     given = [call.arguments["position_ids"] for call in trace.angles]
@@ -102,7 +94,7 @@ def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = Non
         return False
     positions = positions[:, 0].T if rotary.axes else positions.reshape(-1, count)[0]
     q = attention.q if factors is None else attention.q / factors(torch.arange(count))[:, None]
-    return _turns_like(rotary, q, positions) and _turns_like(rotary, attention.k[..., :count, :], positions)
+    return all(turns_like(x, (rotary, positions)) for x in (q, attention.k[..., :count, :]))
 
 
 def _attentions(subject: Subject, trace: Trace) -> list[Attention]:
@@ -225,64 +217,3 @@ def _patching(subject: Subject, rows: list[Row]) -> Row:
         finally:
             kind.unpatch(subject.model)
     return {"patchable": False}
-
-
-def _axial(subject: Subject, module: Any) -> Row:
-    for row in _axial_candidates(subject):
-        with suppress(ValueError, TypeError):
-            if _axial_matches(subject, row):
-                break
-    else:
-        raise Refusal(_UNKNOWN)
-    # Its own module must be seen to follow each key that we read.
-    row["base_keys"] = [
-        key
-        for key, value in {"rope_parameters": {"rope_theta": 777.0}, "rope_theta": 777.0}.items()
-        if _axial_follows(subject, row, {key: value})
-    ]
-    with suppress(Exception):
-        row["base"] = float(tiny.config_of(subject.start | {"rope_parameters": {}}).rope_parameters["rope_theta"])
-    return row | {"default_base": row["default_base"] if row["default_base"] != row["base"] else None}
-
-
-def _axial_follows(subject: Subject, row: Row, changes: dict[str, Any]) -> bool:
-    with suppress(Exception):
-        return _axial_matches(subject.changed(**changes), row | {"base_keys": list(changes)})
-    return False
-
-
-def _axial_candidates(subject: Subject) -> Iterator[Row]:
-    defaults = subject.defaults
-    base = (getattr(defaults, "rope_parameters", None) or {}).get("rope_theta") or getattr(defaults, "rope_theta", 1e4)
-    row = {
-        "kind": "axial",
-        "base": float(base),
-        "default_base": float(base),
-        "heads": subject.key("num_attention_heads", "num_heads"),
-    }
-    row["width"] = subject.key("embed_dim", "hidden_size")
-    if head := subject.key("head_dim"):
-        row["head_dim"] = [head[0], getattr(type(defaults), head[0], None)]
-        row["head_dim"] = None if isinstance(row["head_dim"][1], property) else row["head_dim"]
-    choices = ("half", "interleaved"), ("axial", "alternating"), (None, [1, 0]), ("grid", "dinov3", "llama4_vision")
-    for values in itertools.product(*choices):
-        yield row | dict(zip(("layout", "assignment", "order", "coordinates"), values, strict=True))
-
-
-def _axial_matches(subject: Subject, row: Row) -> bool:
-    (part,) = subject.parts(row)
-    given = subject.level.angles[0].arguments.get("position_ids")
-    if (row["coordinates"] == "grid") != isinstance(given, Tensor):
-        return False
-    if row["coordinates"] == "grid":
-        cells = given.reshape(-1, given.shape[-1])
-        if cells.shape[1] != 2 or not cells[1, 1] > cells[1, 0]:  # row and then column
-            return False
-    else:
-        config = subject.model.config
-        side = config.image_size // config.patch_size
-        prefix = {"prefix_tokens": 1 + config.num_register_tokens} if hasattr(config, "num_register_tokens") else {}
-        cells = getattr(posenc.positions, row["coordinates"])(side, side, **prefix)
-    seen = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] == len(cells)]
-    others = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] > len(cells)]
-    return bool(seen) and not others and all(_turns_like(part.encoding, x, cells) for a in seen for x in (a.q, a.k))

@@ -24,6 +24,8 @@ def derive(subject: Subject) -> tuple[list[Row], Raw]:
     for path, added, is_fixed in found:
         if "input_ids" in subject.inputs or added.shape[0] == tiny.DECODER_TOKENS or not _takes_images(subject):
             row = _table(subject, path, added, pinned)
+        elif "pixel_position_ids" in subject.inputs:
+            row = _axis_tables(subject, added)
         else:
             row = _grid(subject, added, is_fixed, pinned)
         if len(found) > 1:
@@ -155,6 +157,21 @@ def _reserved(subject: Subject, path: str, added: Tensor, start: int, is_within_
     if follows_pad:
         pinned["pad_token_id"] = pad
     return {"start": start}
+
+
+def _axis_tables(subject: Subject, added: Tensor) -> Row:
+    columns, rows = subject.inputs["pixel_position_ids"][0].T
+    for tensor, stored in _tensors(subject.model).items():
+        if stored.ndim != 3 or tensor not in subject.saved:
+            continue
+        lengths, widths = _size_keys(subject, tensor)
+        row: Row = {"kind": "axis_table", "tensor": subject.ending(tensor), "length": subject.key(*lengths)}
+        row["width"] = _width(subject, widths, added.shape[1])
+        with suppress(ValueError):
+            by_column, by_row = (part.stored for part in subject.parts(row))
+            if len(lengths) == 1 and _same_steps(by_column[columns] + by_row[rows], added):
+                return row
+    raise Refusal(_UNKNOWN)
 
 
 def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw) -> Row:

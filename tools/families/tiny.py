@@ -136,8 +136,9 @@ def build(raw: Raw, device: str = "cpu") -> Any:
             model = kind(config)
             model.config = config
     if device != "meta":
-        for weight in model.parameters():
-            if weight.is_floating_point() and not weight.any():  # some tables start as zeros
+        for name, weight in model.named_parameters():
+            # Some tables start as zeros, and Gemma 4's as ones.
+            if weight.is_floating_point() and (not weight.any() or name.endswith("position_embedding_table")):
                 nn.init.normal_(weight, std=0.02)
     return model.float().eval().requires_grad_(False)
 

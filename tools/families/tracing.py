@@ -78,6 +78,17 @@ def close(ours: Tensor, theirs: Tensor, tolerance: float = 1e-3) -> bool:
     return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
 
 
+def turns_like(x: Tensor, *turns: tuple[Any, Tensor]) -> bool:
+    """Whether each token of a level pass is the first one, moved by these rotations to their positions."""
+    x = x.reshape(1, -1, *x.shape[-2:])
+    moved = x[..., :1, :].expand_as(x).contiguous()
+    for rotary, positions in turns:
+        if x.shape[-2:] != (len(positions), rotary.head_dim):
+            return False
+        moved = rotary.shift(moved, (positions - positions[0])[None], length=int(positions.max()) + 1)
+    return close(moved, x)
+
+
 def is_rotary(module: nn.Module) -> bool:
     return re.search("(Rotary|Rope|RoPE).*Embedding$", type(module).__name__) is not None
 

@@ -23,7 +23,7 @@ class Finding:
 
     Attributes:
         name: the part or type of layer, or `""` for a model with one encoding.
-        length: the longest input that the config provides for; None for images, and where there is no limit.
+        length: the longest input that the config provides for; None for a grid, and where there is no limit.
         hard_limit: whether a longer input fails, and does not just score worse.
         trained_length: the length before any scaling, where the config tells.
         python: an expression that builds the encoding, with random weights if it has any.

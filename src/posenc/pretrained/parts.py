@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -87,11 +88,12 @@ def with_weights(model: Model, checkpoint: Checkpoint) -> Model:
 
 def _filled(tower: Tower, checkpoint: Checkpoint) -> Tower:
     parts, absent = [], None
+    read = cache(checkpoint.tensor)  # parts may share one
     for part in tower.parts:
         if part.ending is None or not (part.needs_weights or checkpoint.has_weights):
             parts.append(part)
         elif tensor := checkpoint.find(part.ending, tower.within):
-            stored = checks.floats(tensor, checkpoint.tensor(tensor))
+            stored = checks.floats(tensor, read(tensor))
             parts.append(part.row.filled(replace(part, tensor=tensor), stored))
         elif part.needs_weights:
             absent = part.ending

@@ -11,16 +11,15 @@ from posenc.pretrained.kinds.rotary.spec import Heads
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row(Heads):
+class PatchRotation(Heads):
+    """A kind that takes a base and no scaling rule."""
+
     base: float = 10000.0
     default_base: float | None = None  # for a config with no rope_parameters, where that has another
     base_keys: tuple[str, ...] = ("rope_parameters", "rope_theta")  # those that transformers reads it from
     layout: PairLayout = "half"
-    assignment: Literal["axial", "alternating"] = "axial"
-    order: tuple[int, ...] | None = None
-    coordinates: str = "grid"  # the function of posenc.positions that gives them
 
-    def read(self, config: Config) -> list[Part]:
+    def base_in(self, config: Config) -> float:
         given = mapping("rope_parameters", config.get("rope_scaling") or config.get("rope_parameters"))
         checks.choice("rope_type", given.pop("rope_type", given.get("type", "axial")), ("axial", "default"))
         if unknown := sorted(given.keys() - {"type", "rope_theta"}):
@@ -31,10 +30,26 @@ class Row(Heads):
         if "rope_parameters" in self.base_keys:
             is_absent = not config.get("rope_scaling") and config.get("rope_parameters") is None
             base = given.get("rope_theta", self.default_base if is_absent and self.default_base else base)
+        return checks.number("rope_theta", base, above=0)
+
+    def keys(self) -> set[str]:
+        return super().keys() | {"rope_scaling", *self.base_keys}
+
+    def methods(self, part: Part) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(PatchRotation):
+    assignment: Literal["axial", "alternating"] = "axial"
+    order: tuple[int, ...] | None = None
+    coordinates: str = "grid"  # the function of posenc.positions that gives them
+
+    def read(self, config: Config) -> list[Part]:
         rotary = MultiAxisRotary(
             self.head_width(config),
             assignment=self.assignment,
-            base=checks.number("rope_theta", base, above=0),
+            base=self.base_in(config),
             layout=self.layout,
             order=self.order,
         )
@@ -45,9 +60,3 @@ class Row(Heads):
                 remarks=(f"its coordinates are those of posenc.positions.{self.coordinates}",),
             )
         ]  # fmt: skip
-
-    def keys(self) -> set[str]:
-        return super().keys() | {"rope_scaling", *self.base_keys}
-
-    def methods(self, part: Part) -> tuple[str, ...]:
-        return ()
