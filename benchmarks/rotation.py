@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 import onnxruntime
 import torch
@@ -13,7 +12,7 @@ from transformers import LlamaConfig, LlamaModel
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import posenc
-from benchmarks.timing import Races, Work, duration, print_races, print_table, race
+from benchmarks.timing import Races, Work, print_races, print_table, race
 
 
 def inputs(
@@ -154,20 +153,6 @@ def both_compiled() -> Races:
             yield f"{str(dtype)[6:]}, length {length}", {"posenc": ours, "transformers": theirs, "copy": copy(q, k)}
 
 
-def print_dynamic_ntk() -> None:
-    """Every step has new lengths, so each row needs frequencies that no earlier call had."""
-    rope = posenc.Rotary(128, scaling=posenc.scaling.DynamicNTK(2, 2048))
-
-    def step(rows: int) -> Work:
-        (q, k), positions, steps = inputs(1, batch=rows), 4096 + torch.arange(rows)[:, None], count(0, rows)
-        return lambda: rope.rotate(q, k, positions + next(steps))
-
-    times = race({str(rows): step(rows) for rows in (64, 256)})
-    rows = [[f"{name} rows", duration(seconds), duration(seconds / int(name))] for name, seconds in times.items()]
-    print_table(["A decode step under DynamicNTK, each row at its own length", "time", "for each row"], rows)
-
-
-@torch.no_grad()
 def print_share_of_a_model() -> None:
     """Four layers of SmolLM2-135M's shape, against transformers' rotation of their queries and keys."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -187,5 +172,4 @@ def main() -> None:
     print_races("Rotation at L = 512, both compiled", both_compiled())
     print_races("The C kernel", against_copy())
     print_races("The C kernel, float32", against_peers())
-    print_dynamic_ntk()
     print_share_of_a_model()

@@ -226,7 +226,7 @@ def _no_state(harness: _Harness) -> None:
 
     earlier_calls = {
         "a call in bfloat16": lambda: used(harness.inputs(dtype=torch.bfloat16)),
-        "a call at an offset": lambda: used(harness.inputs(), offset=1),
+        "a call at an offset": lambda: used(harness.inputs(), offset=1, length=6),
         "a call at other positions": lambda: used(harness.inputs(), torch.tensor(_ROWS)),
         "a longer call": lambda: used(harness.inputs(90)),
         "editing a result": edit_results,

@@ -151,7 +151,7 @@ def test_keys_shared_by_the_batch():
 @pytest.mark.parametrize("step", [1, 1.25])
 def test_each_row_has_its_own_frequencies(layout, step):
     rope = posenc.Rotary(16, layout=layout, scaling=scaling.DynamicNTK(2, 8))
-    positions = torch.arange(5) * step + torch.tensor([[0], [20], [300]])
+    positions = torch.arange(5) * step * torch.tensor([[1], [6], [75]])
     check(partial(rope.rotate, positions=positions), torch.randn(3, 2, 5, 16), torch.randn(3, 1, 5, 16))
     check(lambda x: rope.cos_sin(positions, dtype=x.dtype), torch.empty(0))
 

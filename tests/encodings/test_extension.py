@@ -204,9 +204,10 @@ def test_a_rule_that_reads_the_length_without_saying_so_works(long):
     close(rope(x), halved(x))
     close(rope(x[:, :5]), plain(x[:, :5]))
     close(rope(x[:, :5], length=9), halved(x[:, :5]))
-    close(
-        rope(x[:, :1], torch.tensor([[8], [4]])), torch.cat((halved(x[:1, :1], offset=8), plain(x[1:, :1], offset=4)))
-    )
+    rows = torch.tensor([[0, 8], [0, 4]])
+    close(rope(x[:, :2], rows), torch.cat((halved(x[:1, :2], rows[0]), plain(x[1:, :2], rows[1]))))
+    with pytest.raises(ValueError, match="Halving gives these tokens other frequencies"):
+        rope(x[:, 5:], offset=5)
     with pytest.raises(TypeError, match="does not depend on length"):
         posenc.MultiAxisRotary(8, scaling=Halving(long))
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import mpmath
 import pytest
 import torch
@@ -214,3 +216,25 @@ X = torch.zeros(2, 4, 3, 8)
 def test_wrong_arguments(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_key_and_a_later_query_never_get_different_frequencies():
+    rope, x = Rotary(2, scaling=scaling.LongRoPE([1], [4], 4, attention_factor=1.0)), torch.tensor([[1.0, 0.0]])
+    with pytest.raises(ValueError, match="KV cache; pass the final length="):
+        rope(x, offset=4)
+    assert float(rope(x, offset=4, length=5) @ rope(x, offset=3, length=5).T) == pytest.approx(0.968912, abs=1e-6)
+
+
+@pytest.mark.parametrize("rule", BY_LENGTH)
+@pytest.mark.parametrize("prompt", [60, 70])
+@pytest.mark.parametrize("form", ["offset", "tensor offset", "positions"])
+def test_decoding_without_a_length_equals_a_full_pass_until_it_is_refused(rule, prompt, form):
+    rope, x = Rotary(8, scaling=rule), torch.randn(1, 80, 8)
+    keys = rope(x[:, :prompt])
+    with contextlib.suppress(ValueError):
+        for at in range(prompt, 80):
+            where = {"positions": torch.tensor([at])} if form == "positions" else {"offset": at}
+            where = {"offset": torch.tensor(at)} if form == "tensor offset" else where
+            keys = torch.cat((keys, rope(x[:, at : at + 1], **where)), 1)
+    assert keys.shape[1] == (64 if prompt == 60 else 80 if isinstance(rule, scaling.LongRoPE) else 70)
+    close(keys, rope(x[:, : keys.shape[1]]))

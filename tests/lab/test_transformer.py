@@ -98,3 +98,10 @@ def test_wrong_arguments():
     with pytest.raises(ValueError, match="batch of 2, but tokens has 1"):
         model(tokens[:1], cache=cache)
     assert cache.length == 3
+
+
+def test_decoding_past_the_original_length_needs_a_length():
+    model, tokens = make(posenc.Rotary(8, scaling=posenc.scaling.DynamicNTK(4, 6))), torch.randint(50, (2, 7))
+    model(tokens[:, :6], cache=(cache := Cache()))
+    with pytest.raises(ValueError, match="pass the final length="):
+        model(tokens[:, 6:], cache=cache)

@@ -49,7 +49,8 @@ def test_offsets_do_not_recompile(name):
     pe, counter = SCHEMES[name](), CompileCounter()
     compiled, x = torch.compile(pe, fullgraph=True, backend=counter), torch.randn(2, 1, getattr(pe, "head_dim", DIM))
     for offset in range(2, 20):
-        close(compiled(x, offset=offset), pe(x, offset=offset), 2e-6)
+        options = {"offset": offset} | ({"length": offset + 1} if name == "rotary-dynamic" else {})
+        close(compiled(x, **options), pe(x, **options), 2e-6)
     assert counter.frame_count <= 2
 
 

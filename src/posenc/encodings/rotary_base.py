@@ -114,7 +114,8 @@ class RotaryBase(Encoding):
 
         Args:
             length: the sequence length that `DynamicNTK` and `LongRoPE` scale for. Without it each row uses its own
-                highest position, so keys cached earlier go stale: when decoding, pass the final length at every step.
+                highest position, and tokens whose frequencies would differ from those of the tokens before them are
+                refused. When decoding, pass the final length at every step.
             inplace: overwrite `q` and `k`, for inference.
         """
         q, k = self._rotate((q, k), positions, offset, length, inplace)

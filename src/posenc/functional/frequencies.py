@@ -109,9 +109,7 @@ class _ByLength(Frequencies):
             self.just_past = to_turns([rule.frequencies(dim, base, rule.original_length + 1)])
 
     def angles(self, x: Tensor, positions: Tensor | None, offset: int, count: int, length: int | None) -> Angles:
-        lengths = (offset + count if length is None else length,)
-        if length is None and positions is not None:
-            lengths = self._lengths_of_rows(positions, offset)
+        lengths = self._lengths_of_rows(positions, offset, count) if length is None else (length,)
         if torch.compiler.is_compiling() or type(lengths[0]) is not int:
             return Angles(self._in_graph(lengths[0]).to(x.device), positions, offset, self.gain)
         constant = self._at(lengths, remember=not tracer(x))
@@ -126,16 +124,39 @@ class _ByLength(Frequencies):
         if isinstance(self.rule, LongRoPE):
             self.just_past.on(device)
 
-    def _lengths_of_rows(self, positions: Tensor, offset: int) -> Any:
+    def _lengths_of_rows(self, positions: Tensor | None, offset: int, count: int) -> Any:
         """One for each row, or only one if they are all the same."""
+        spans = [(offset, offset + count)] if positions is None else self._spans(positions, offset)
+        for first, end in spans:
+            # A row that starts past 0 continues a cache, whose keys were rotated for a sequence of `first` tokens.
+            if first > 0 and self._changes_between(first, end):
+                raise ValueError(
+                    f"{type(self.rule).__name__} gives these tokens other frequencies than it gave the tokens before "
+                    "them, so they would not match the keys in a KV cache; pass the final length= at every step"
+                )
+        lengths = tuple(end for _, end in spans)
+        return lengths if positions is None or len(set(lengths)) > 1 else lengths[:1]
+
+    def _spans(self, positions: Tensor, offset: int) -> list[tuple[int, int]]:
+        """For each row, how many tokens came before it, and one past its highest position."""
         if capturing(positions):
             raise ValueError(
                 f"{type(self.rule).__name__} depends on the highest position, which cannot be read while a graph "
                 "is traced or captured; pass length="
             )
-        highest = positions.detach().amax((1, 2)).tolist() if positions.numel() else [0]
-        lengths = tuple(math.ceil(top) + offset + 1 if math.isfinite(top) else 0 for top in highest)
-        return lengths if len(set(lengths)) > 1 else lengths[:1]
+        if not positions.numel():
+            return [(0, 0)]
+        rows, spans = positions.detach().flatten(1), []
+        for first, lowest, highest in torch.stack((rows[:, 0], *rows.aminmax(dim=1)), 1).tolist():
+            # Scattered positions, which do not begin with their lowest, continue nothing.
+            before = math.floor(first) + offset if math.isfinite(first) and first == lowest else 0
+            spans.append((before, math.ceil(highest) + offset + 1) if math.isfinite(highest) else (0, 0))
+        return spans
+
+    def _changes_between(self, shorter: int, longer: int) -> bool:
+        if isinstance(self.rule, LongRoPE):
+            return shorter <= self.rule.original_length < longer and self.just_past.key != self.turns.key
+        return bool(longer > self.rule.original_length and longer > shorter)
 
     def _at(self, lengths: tuple[int, ...], remember: bool) -> Constant:
         """The turns for each of these lengths, as rows."""
@@ -159,6 +180,9 @@ class _ByLength(Frequencies):
 
 
 class _ByUsersRule(_ByLength):
+    def _changes_between(self, shorter: int, longer: int) -> bool:
+        return self._at((shorter,), remember=False).key != self._at((longer,), remember=False).key
+
     def _at(self, lengths: tuple[int, ...], remember: bool) -> Constant:
         rows = {}
         for length in set(lengths):
