@@ -11,7 +11,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 FSDP_RUNS_ON_CPU = torch.__version__ >= "2.7"
-needs_compile_told_from_export = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot tell")
+needs_compile_told_from_export = pytest.mark.skipif(torch.__version__ < "2.8", reason="it compiles as it exports")
 
 
 def python(*arguments, cwd=ROOT, **environment):

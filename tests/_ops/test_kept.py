@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import posenc
 from posenc import scaling
-from posenc._ops import kept
+from posenc._ops import compiled, kept, torch_compat
 from tests import oracle
 from tests.oracle import close
 from tests.processes import needs_compile_told_from_export
@@ -48,6 +48,8 @@ def plain(request, device):
 
 def run(pe, x, *positions, **options):
     if isinstance(pe, posenc.Rotary):
+        if pe.scaling is not None and pe.scaling.depends_on_length:
+            options["length"] = options.get("offset", 9000) % 10**6 + x.shape[2]
         q, k = pe.rotate(x, x[:, :1] * 2, *positions, **options)
         return q + k
     return pe(x[:, 0] if pe.seq_dim == 0 else x, *positions, **options)
@@ -273,7 +275,17 @@ def test_a_compiled_graph_reads_tables_where_the_length_has_a_bound():
 def test_dynamic_ntk_for_many_rows_is_exact():
     rule, lengths = scaling.DynamicNTK(3, 64), [1, 64, 65, 1000, 2**31]
     rope, positions = posenc.Rotary(16, scaling=rule), torch.tensor(lengths)[:, None] - 1
-    cos, sin = rope.cos_sin(positions, dtype=torch.float64)
+    cos, sin = (x[:, 1:] for x in rope.cos_sin(positions * torch.arange(2), dtype=torch.float64))
     for row, length in enumerate(lengths):
         exact = oracle.cos_sin([length - 1], [oracle.mpmath.mpf(str(f)) for f in rule.frequencies(16, 10000, length)])
         close(torch.cat((cos[row], sin[row])), torch.cat(exact), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["sinusoid", "half"])
+def test_an_old_compiler_is_not_asked_for_static_values(name, monkeypatch):
+    """That crashed torch 2.7."""
+    monkeypatch.setattr(torch_compat, "_HAS_OLD_COMPILER", True)
+    monkeypatch.delattr(compiled, "constant_rows")
+    pe, x = MODULES[name](), torch.randn(2, 5, 32)
+    torch.compiler.reset()
+    close(torch.compile(pe, fullgraph=True, backend="eager")(x), pe(x), 2e-6)

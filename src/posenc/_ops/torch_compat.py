@@ -17,13 +17,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
+_HAS_OLD_COMPILER = bool(torch.__version__ < "2.8")  # which cannot ask whether a size is static
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def exporting() -> bool:
-    """In some releases `torch.compiler.is_exporting` is true in `torch.compile` too. 2.6 cannot tell them apart."""
-    return bool(getattr(torch.compiler, "_is_exporting_flag", is_compiling()))
+    """Whether only standard operators will do. An old compiler is treated as export, since it can trace no more."""
+    # In some releases torch.compiler.is_exporting is true in torch.compile too.
+    return is_compiling() if _HAS_OLD_COMPILER else torch.compiler._is_exporting_flag
 
 
 def tracer(*tensors: Tensor) -> str | None:

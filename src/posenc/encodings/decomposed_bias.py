@@ -64,15 +64,8 @@ class DecomposedBias(Encoding):
         checks.heads(q, type(self).__name__, head_dim=self.head_dim)
         given = positions, functional.pop_query_coordinates(options)
         at_queries, at_keys = functional.grid_coordinates(self.shape, q.shape[2], k.shape[-2], *given, q.device)
-        lookups = [
-            Lookup(
-                q,
-                table.flip(0),
-                1 - size,
-                scaled=False,
-                q_coordinates=at_queries[..., axis],
-                k_coordinates=at_keys[..., axis],
-            )
-            for axis, (table, size) in enumerate(zip(self.tables, self.shape, strict=True))
-        ]
+        lookups = []
+        for axis, size in enumerate(self.shape):
+            table, q_at, k_at = self.tables[axis].flip(0), at_queries[..., axis], at_keys[..., axis]
+            lookups.append(Lookup(q, table, 1 - size, scaled=False, q_coordinates=q_at, k_coordinates=k_at))
         return super().attend(q, k, v, lookups=[*lookups, *options.pop("lookups", ())], **options)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posenc import checks
 from posenc._ops import dispatch, reference, shortcuts
-from posenc._ops.angles import Source, Tables
+from posenc._ops.angles import Angles, Source, Tables
 from posenc._ops.memory import overlap
 from posenc._ops.torch_compat import tracer
 from posenc.functional._arguments import (
@@ -63,7 +63,8 @@ def rotary(
         per_token("positions", positions, xs[1], seq_axis, True)
     angles = frequencies.angles(x, positions, offset, x.shape[seq_axis], _length(length))
     if gain is not None:
-        angles = angles._replace(gain=checks.number("gain", gain, above=0))
+        gain = checks.number("gain", gain, above=0)  # the compiler of torch 2.7 cannot trace _replace
+        angles = Angles(angles.turns, angles.positions, angles.offset, gain, angles.formula, angles.recurs)
     return _rotate(xs, angles, frequencies.pairs, layout, seq_axis, inplace, channels, direction)
 
 
