@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import io
+import os
 import sys
 
 import pytest
@@ -24,18 +25,34 @@ def saved(path, data):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("encoding", [None, "cp1252"])
-def test_a_byte_order_mark_decides_the_encoding(tmp_path, codec, line_end, encoding):
-    path = saved(tmp_path / "a.txt", ("\ufeff" + TEXT.replace("\n", line_end)).encode(codec))
-    assert read(path, encoding=encoding) == TEXT
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_unicode_is_read_and_never_garbled_by_another_encoding(tmp_path, codec, line_end, mark):
+    path = saved(tmp_path / "a.txt", (mark + TEXT.replace("\n", line_end)).encode(codec))
+    assert read(path) == read(path, encoding=codec) == TEXT
+    with pytest.raises(ValueError, match="a.txt is .*leave encoding= out"):
+        read(path, encoding="latin-1")
 
 
-@pytest.mark.parametrize("codec", ["cp1252", "utf-16-le"])
-def test_another_encoding_is_refused_until_it_is_named(tmp_path, codec):
-    path = saved(tmp_path / "a.txt", TEXT.encode(codec))
-    with pytest.raises(ValueError, match=f"a.txt is .*encoding='{codec}'"):
-        read(path)
-    assert read(path, encoding=codec) == TEXT
+def test_another_encoding_is_refused_until_it_is_named(tmp_path):
+    for name, text in [("a.txt", TEXT), ("b.txt", "plain\n"), ("c.txt", "café")]:
+        saved(tmp_path / name, text.encode("cp1252"))
+    with pytest.raises(ValueError, match="a.txt is .*encoding='cp1252'"):
+        read(tmp_path)
+    assert read(tmp_path, encoding="cp1252") == TEXT + "plain\ncafé"
+
+
+@pytest.mark.parametrize("size", [3, 5, 2**20])
+def test_a_folder_of_two_encodings_is_refused(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(_text, "CHUNK_BYTES", size)
+    saved(tmp_path / "a.txt", "café")
+    saved(tmp_path / "b.txt", "café".encode("cp1252"))
+    with pytest.raises(ValueError, match="a.txt is UTF-8, and encoding='cp1252' would garble it"):
+        read(tmp_path, encoding="cp1252")
+
+
+def test_a_pipe_in_a_folder_is_passed_over(tmp_path):
+    os.mkfifo(tmp_path / "a.pipe")
+    assert read(saved(tmp_path / "b.txt", TEXT).parent) == TEXT
 
 
 @given(
@@ -50,10 +67,6 @@ def test_a_piece_may_end_inside_a_character_or_a_line_end(monkeypatch, text, lin
     chunks = list(_text.read_chunks(["-"]))
     assert "".join(chunks) == text
     assert all(0 < len(chunk) <= size + 1 for chunk in chunks)
-
-
-def test_text_that_starts_like_the_mark_of_utf_7(tmp_path):
-    assert read(saved(tmp_path / "a.txt", "+/v8 é")) == "+/v8 é"
 
 
 def test_each_file_starts_on_a_new_line(tmp_path):
@@ -80,9 +93,9 @@ def test_a_folder_is_its_visible_files_in_order_of_name(tmp_path):
         (b" \r\n\t\n", "is empty"),
         (gzip.compress(TEXT.encode(), mtime=0), "is binary"),
         (b"plain, then\0", "is binary"),
-        (b"one\ntwo\ncaf\xe9 au lait\n", "is binary, or is not valid utf-8 at line 3; .*encoding="),
-        ("cut short: €".encode()[:-1], "is binary, or is not valid utf-8 at line 1"),
-        ("one\ntwo".encode("utf-16")[:-1], "is binary, or is not valid utf_16 at line 2; .*save it again"),
+        (b"one\ntwo\ncaf\xe9 au lait\n", "is binary, or is not Unicode text; .*encoding="),
+        ("cut short: €".encode()[:-1], "is binary, or is not Unicode text"),
+        ("one\ntwo".encode("utf-16")[:-1], "is binary, or is not Unicode text"),
     ],
 )
 @pytest.mark.parametrize("size", [6, 2**20])

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,23 +10,20 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer.utils import identify_sig_or_bom
-
 CHUNK_BYTES = 2**20
 # What file managers and archivers leave in a folder, and hide.
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
-# A byte that cannot be decoded becomes NUL, which no text holds, so that one test finds both and can name the line.
-codecs.register_error("posenc.nul", lambda error: ("\0", error.end))
+_ONE_ENCODING = "save all the files as UTF-8, and leave encoding= out"
 
 
 def read_chunks(sources: Sequence[str | Path], *, encoding: str | None = None) -> Iterator[str]:
     r"""Yield the text of files, folders or `"-"` (standard input), in pieces of about a million characters at most.
 
     Byte order marks are removed and every line end becomes `"\n"`. Each file starts on a new line. A folder stands for
-    the files below it in order of name, less the hidden and the empty ones.
+    the files below it in order of name, less the hidden ones, the empty ones and pipes.
 
     Args:
-        encoding: of the files that have no byte order mark; by default UTF-8.
+        encoding: that of every file. Without it, each may be UTF-8, UTF-16 or UTF-32.
     """
     if isinstance(sources, (str, Path)):
         raise TypeError(f"sources must be a list of files or folders; pass [{str(sources)!r}]")
@@ -71,7 +69,8 @@ def _files_of(source: str | Path) -> list[str]:
     for folder, folders, names in os.walk(source, onerror=refuse):
         folders[:] = shown(folders)
         found += [os.path.join(folder, name) for name in shown(names)]
-    return sorted(found, key=lambda path: Path(path).parts)
+    files = [path for path in found if os.path.isfile(path) or not os.path.exists(path)]  # a broken link is reported
+    return sorted(files, key=lambda path: Path(path).parts)
 
 
 def _read(path: str, encoding: str | None) -> Iterator[str]:
@@ -82,25 +81,35 @@ def _read(path: str, encoding: str | None) -> Iterator[str]:
             yield from _decode(file, _name(path), encoding)
     except OSError as error:
         raise type(error)(f"cannot read {_name(path)}: {error.strerror}") from error
-    except UnicodeError as error:  # such as UTF-16 of unknown byte order
-        raise ValueError(f"cannot read {_name(path)}: {error}") from error
+    except UnicodeError:
+        raise _not_text(_name(path), encoding) from None
 
 
 def _decode(file: Any, name: str, encoding: str | None) -> Iterator[str]:
     buffered = io.BufferedReader(file)
-    marked, mark = identify_sig_or_bom(buffered.peek(4))
-    codec = (encoding or "utf-8") if mark.isascii() else marked  # UTF-7's mark is also ordinary text
-    stream = io.TextIOWrapper(buffered, codec, errors="posenc.nul")
-    line = 1
+    stream = io.TextIOWrapper(buffered, encoding or json.detect_encoding(buffered.peek(4)))
     try:
         while text := stream.read(CHUNK_BYTES):
-            readable, nul, _ = text.partition("\0")
-            line += readable.count("\n")
-            if nul:
-                fix = "name its encoding, as in encoding='cp1252' or encoding='utf-16-le'"
-                fix = fix if mark.isascii() else "its byte order mark names that encoding, so save it again"
-                raise ValueError(f"{name} is binary, or is not valid {codec} at line {line:,}; {fix}")
+            if "\0" in text:
+                raise _not_text(name, encoding)
+            if encoding and _is_misread_utf_8(text, encoding):
+                raise ValueError(f"{name} is UTF-8, and encoding={encoding!r} would garble it; {_ONE_ENCODING}")
             if text := text.replace("\ufeff", ""):  # `cat` leaves the marks of the files that it joins
                 yield text
     finally:
         stream.detach().detach()  # or they would close standard input
+
+
+def _is_misread_utf_8(text: str, encoding: str) -> bool:
+    """An encoding such as cp1252 takes nearly any bytes, so it raises no error on "café" in UTF-8."""
+    try:
+        as_utf_8, _ = codecs.utf_8_decode(text.encode(encoding))
+    except UnicodeError:
+        return False
+    return not as_utf_8.isascii() and as_utf_8.lstrip("\ufeff") != text.lstrip("\ufeff")
+
+
+def _not_text(name: str, encoding: str | None) -> ValueError:
+    if encoding:
+        return ValueError(f"{name} is binary, or is not valid {encoding}; {_ONE_ENCODING}")
+    return ValueError(f"{name} is binary, or is not Unicode text; name its encoding, as in encoding='cp1252'")

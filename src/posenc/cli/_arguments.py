@@ -12,7 +12,7 @@ import posenc
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Overwrite = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
-TextEncoding = Annotated[str | None, typer.Option(help="Of files that are not UTF-8, such as cp1252.")]
+TextEncoding = Annotated[str | None, typer.Option(help="That of every file, where it is not Unicode; such as cp1252.")]
 _SCHEMES = "Separated by commas: any of none,index,sinusoidal,learned,rotary,alibi,t5, or package.module:factory."
 Schemes = Annotated[list[str] | None, typer.Option(help=_SCHEMES, show_default="those seven")]
 

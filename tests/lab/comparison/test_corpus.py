@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from posenc import _text
+from posenc.lab.comparison import Settings
 from posenc.lab.comparison.corpus import Corpus, open_corpus, python_text
 
 
@@ -64,3 +65,15 @@ def test_pythons_text_has_every_paragraph_once():
 
     kept = paragraphs(python_text())
     assert sorted(kept) == sorted({one for topic in topics.values() for one in paragraphs(topic)})
+
+
+def test_blank_lines_take_no_memory(tmp_path):
+    (path := tmp_path / "blank.txt").write_bytes(b"a" + b"\n" * 40_000_000 + b"b")
+    tracemalloc.start()
+    try:
+        with open_corpus([path], Settings(length=8, held_out=64)) as corpus:
+            peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert corpus.text.size == 40_000_003
+    assert peak < 15_000_000

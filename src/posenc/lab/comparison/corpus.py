@@ -88,7 +88,9 @@ def _ending_once(chunks: Iterable[str]) -> Iterator[str]:
     owed = 0
     for chunk in chunks:
         if body := chunk.rstrip("\n"):
-            yield "\n" * owed + body
+            for done in range(0, owed, _text.CHUNK_BYTES):
+                yield "\n" * min(owed - done, _text.CHUNK_BYTES)
+            yield body
             owed = 0
         owed += len(chunk) - len(body)
     yield "\n"

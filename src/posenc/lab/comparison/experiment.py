@@ -42,7 +42,7 @@ def compare(
         schemes: registered names; or a dict from labels to such names, to `Encoding`s (copied for each seed, weights
             and all), or to functions of nothing or of a `ModelSpec` that build one (called for each seed).
             `"rotary+rerope"` and `"rotary+self-extend"` score the trained `"rotary"` under those methods.
-        encoding: the character encoding of files without a byte order mark; by default UTF-8.
+        encoding: the character encoding of every file, where that is not UTF-8, UTF-16 or UTF-32.
         report: called as `report(task, done, total)` after each step, on rank 0.
 
     Examples:
