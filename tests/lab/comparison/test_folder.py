@@ -2,6 +2,8 @@ import itertools
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import posenc
 from posenc.lab.comparison import training
@@ -103,12 +105,33 @@ def test_a_users_file_of_the_same_name_is_kept(trial, tmp_path, name):
     assert contents(folder) == {name: b'{"mine": 1}'}
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_rerun_keeps_a_users_files_in_a_finished_folder(trial, tmp_path, is_copy):
+    first, folder = trial(), tmp_path / "out"
+    (folder / "progress.json").write_bytes((folder / "results.json").read_bytes() if is_copy else b'{"mine": 1}')
+    save_file({"weight": torch.ones(2)}, folder / "checkpoint.safetensors")
+    before = contents(folder)
+    assert trial() == first
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["report.html", "checkpoint.safetensors"])
+def test_a_users_file_in_a_stopped_folder_is_refused_before_the_text_is_read(trial, tmp_path, name):
+    with pytest.raises(KeyboardInterrupt):
+        trial(report=stop_at(3))
+    save_file({"weight": torch.ones(2)}, tmp_path / "out" / name)
+    before = contents(tmp_path / "out")
+    with pytest.raises(FileExistsError, match=f"{name} already exists and is not from this run; move it"):
+        trial(sources=tmp_path / "never opened.txt")
+    assert contents(tmp_path / "out") == before
+
+
 def test_a_damaged_checkpoint_says_what_to_do(trial, figures, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         trial(report=stop_at(3))
     path = tmp_path / "out/checkpoint.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match="is damaged .*delete it"):
+    with pytest.raises(FileExistsError, match="checkpoint.safetensors .* move it"):
         trial()
     path.unlink()
     assert figures(trial()) == figures(trial("new/unbroken"))

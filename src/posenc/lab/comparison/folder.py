@@ -43,6 +43,7 @@ class Folder(ExitStack):
         for source in sources:
             if os.path.isdir(source) and self.path.resolve().is_relative_to(Path(source).resolve()):
                 raise ValueError(f"{self.path} is inside {source}, so its files would be read as text; {_ELSEWHERE}")
+        self._held()
         return nearest
 
     def claim(self, plan: Comparison) -> Comparison:
@@ -52,24 +53,13 @@ class Folder(ExitStack):
             self.enter_context(_files.locked(self.path / ".posenc.lock"))
         except TimeoutError:
             raise FileExistsError(f"{self.path} is in use by a run that is still going; {_ELSEWHERE}") from None
-        for path in (self.results, self.progress):
-            if os.path.lexists(path):
-                try:
-                    found = Comparison.load(path)
-                except ValueError as error:
-                    raise FileExistsError(f"{error}; {_ELSEWHERE}") from None
-                if (
-                    path == self.progress and not found.runs and not self.checkpoint.exists()
-                ):  # it stopped with nothing to lose
-                    break
-                if differences := _differences(found, plan):
-                    raise FileExistsError(f"{self.path} holds another run ({'; '.join(differences)}); {_ELSEWHERE}")
-                return found
-        for path in (self.page, self.checkpoint):
-            if os.path.lexists(path):
-                raise FileExistsError(f"{path} already exists and is not from this run; {_ELSEWHERE}")
-        self.record(plan)
-        return plan
+        found = self._held()
+        if found is None:
+            self.record(plan)
+            return plan
+        if differences := _differences(found, plan):
+            raise FileExistsError(f"{self.path} holds another run ({'; '.join(differences)}); {_ELSEWHERE}")
+        return found
 
     def record(self, comparison: Comparison) -> None:
         _write(self.progress, comparison.to_json(), overwrite=True)
@@ -80,24 +70,56 @@ class Folder(ExitStack):
             partial.write_bytes(save(copies, {"notes": json.dumps(notes)}))
 
     def load_checkpoint(self, scheme: str, seed: int) -> Checkpoint | None:
-        if not self.checkpoint.exists():
+        if self._checkpoint_run() != (scheme, seed):  # there is none, or its run has since finished
             return None
-        try:
-            with safe_open(self.checkpoint, "pt") as file:
-                notes, names = json.loads((file.metadata() or {})["notes"]), file.keys()
-                if (notes["scheme"], notes["seed"]) != (scheme, seed):  # of a run that has since finished
-                    return None
-                return {name: file.get_tensor(name).clone() for name in names}, notes
-        except (SafetensorError, KeyError, ValueError) as error:
-            raise ValueError(f"{self.checkpoint} is damaged ({error}); delete it, and {scheme} starts again") from None
+        with safe_open(self.checkpoint, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, json.loads(file.metadata()["notes"])
 
     def finish(self, comparison: Comparison, page: str) -> None:
         for path, text in ((self.results, comparison.to_json()), (self.page, page)):
             if not os.path.lexists(path):
                 _write(path, text)
-        if self.progress.exists():
-            self.checkpoint.unlink(missing_ok=True)
+        if self._is_progress_of(comparison):
+            if self._checkpoint_run() is not None:
+                self.checkpoint.unlink()
             self.progress.unlink()
+
+    def _held(self) -> Comparison | None:
+        """The comparison that is here, if any. A user's own file where a run would write is refused."""
+        if os.path.lexists(self.results):
+            return _load(self.results)
+        found = _load(self.progress) if os.path.lexists(self.progress) else None
+        has_checkpoint = found is not None and self._checkpoint_run() is not None
+        for path in [self.page] if has_checkpoint else [self.page, self.checkpoint]:
+            if os.path.lexists(path):
+                raise FileExistsError(f"{path} already exists and is not from this run; move it, or {_ELSEWHERE}")
+        return found if found is not None and (found.runs or has_checkpoint) else None
+
+    def _is_progress_of(self, comparison: Comparison) -> bool:
+        try:
+            found = Comparison.load(self.progress) if self.progress.is_file() else None
+        except ValueError:
+            return False
+        return found is not None and not found.scores and not _differences(found, comparison)
+
+    def _checkpoint_run(self) -> tuple[str, int] | None:
+        """The scheme and seed of the checkpoint, if `save_checkpoint` wrote it."""
+        if not self.checkpoint.is_file():
+            return None
+        try:
+            with safe_open(self.checkpoint, "pt") as file:
+                notes = json.loads(file.metadata()["notes"])
+            return notes["scheme"], notes["seed"]
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            return None
+
+
+def _load(path: Path) -> Comparison:
+    try:
+        return Comparison.load(path)
+    except ValueError as error:
+        raise FileExistsError(f"{error}; {_ELSEWHERE}") from None
 
 
 def _write(path: Path, text: str, *, overwrite: bool = False) -> None:
