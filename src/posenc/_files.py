@@ -17,10 +17,13 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
         raise IsADirectoryError(f"{path} is a folder; name a file")
     if not overwrite and os.path.lexists(path):
         raise FileExistsError(f"{path} already exists; choose another name, or pass overwrite=True to replace it")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"cannot write {path}: the folder {path.parent} is not writable")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is a device or a pipe, and cannot be replaced; name a file")
+    folder = _target(path).parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {folder} is not writable")
 
 
 def check_new_folder(path: Path) -> None:
@@ -34,6 +37,7 @@ def check_new_folder(path: Path) -> None:
 def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     """Yield a hidden path to write to. It becomes `path`, with the old file's mode, if the block succeeds."""
     check_writable(path, overwrite=overwrite)
+    path = _target(path)
     with _workspace(path) as partial:
         yield partial
         _flush(partial)
@@ -90,6 +94,11 @@ def _workspace(path: Path) -> Iterator[Path]:
             yield folder / "content"
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _target(path: Path) -> Path:
+    """A symbolic link stays, and the file that it names is written."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 def _flush(path: Path) -> None:

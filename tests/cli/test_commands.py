@@ -126,9 +126,10 @@ def test_an_interrupted_table_leaves_the_old_file(cli, tmp_path, monkeypatch):
 def test_a_table_that_cannot_fit(cli, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=10**9)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    assert (
-        "would take 2.048 GB, but its disk has 1.000 GB free" in cli("table", 10**6, 512, "-o", tmp_path / "t.npy")[2]
-    )
+    error = cli("table", 10**6, 512, "-o", tmp_path / "t.npy")[2]
+    assert "would take 2,048,000,128 bytes, but its disk has 1,000,000,000 free" in error
+    usage = usage._replace(free=100)
+    assert "would take 288 bytes, but its disk has 100 free" in cli("table", 10, 4, "-o", tmp_path / "t.npy")[2]
     assert not list(tmp_path.iterdir())
 
 

@@ -35,6 +35,8 @@ def test_version(cli):
         ("compare -o out --device meta", "cannot use --device meta: "),
         ("evaluate model text --length 9 --device meta", "cannot use --device meta: "),
         ("extend model -o out", "give either --length, in tokens, or --image-size, in pixels"),
+        ("plot wavelengths -o p.png --factor 1e308", "--factor must be at most 1,073,741,824, but got 1e+308"),
+        ("plot biases -o p.png --heads 65536", "--heads must be at most 32,768"),
         ("plot scores -o p.png --dim 3", "as with --dim 4"),
         ("plot scores -o p.png --rules none --rules Odd", "unknown rule 'odd'"),
         ("table 5 4 -o dim=4.npy --offset 4611686018427387905", "--offset must be at most"),
@@ -69,6 +71,33 @@ def test_a_full_disk_names_the_file(arguments, cli, monkeypatch):
     error = cli(*arguments.split())[2]
     assert error.startswith("posenc: cannot write full")
     assert error.endswith(": No space left on device\n")
+
+
+@posix
+@pytest.mark.parametrize("name", ["p.pdf", "p.png", "p.svg"])
+def test_a_picture_that_fills_the_disk_halfway(name, cli, tmp_path):
+    import resource
+
+    import matplotlib.font_manager  # noqa: F401 (so that its cache is written before the limit)
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        found = cli("plot", "heatmap", "-o", name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (found, os.listdir(tmp_path)) == ((1, "", f"posenc: cannot write {name}: File too large\n"), [])
+
+
+@posix
+def test_force_writes_through_a_link_and_never_replaces_a_pipe(cli, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (target := tmp_path / "elsewhere/t.csv").write_text("old")
+    (tmp_path / "link.csv").symlink_to("elsewhere/t.csv")
+    assert cli("table", 1, 2, "-o", "link.csv", "--force")[0] == 0
+    assert ((tmp_path / "link.csv").is_symlink(), target.read_text()) == (True, "0,1\n")
+    os.mkfifo("pipe.csv")
+    assert "is a device or a pipe" in cli("table", 1, 2, "-o", "pipe.csv", "--force")[2]
 
 
 @posix

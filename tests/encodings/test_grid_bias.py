@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
@@ -103,3 +105,9 @@ Q = torch.zeros(1, 2, 6, 4)
 def test_what_does_not_fit(fail, message):
     with pytest.raises(ValueError, match=message):
         fail()
+
+
+@pytest.mark.parametrize("scheme", [posenc.GridBias, partial(posenc.ContinuousGridBias, hidden=1)])
+def test_a_dense_bias_over_the_limit_is_refused(scheme):
+    with pytest.raises(ValueError, match="a dense bias of 1 x 8 x 262,144 x 262,144 is over the limit"):
+        scheme((512, 512), 8).bias()

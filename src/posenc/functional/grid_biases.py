@@ -87,6 +87,9 @@ def grid_bias(
         coordinates: from `grid_coordinates`; by default the queries and the keys are the whole grid.
         prefix_tokens: how many queries and how many keys come before those that have coordinates.
     """
+    patches = [math.prod(shape)] * 2 if coordinates is None else [each.shape[1] for each in coordinates]
+    batch = 1 if coordinates is None else max(len(each) for each in coordinates)
+    checks.elements("a dense bias", batch, table.shape[1], patches[0] + prefix_tokens[0], patches[1] + prefix_tokens[1])
 
     def make() -> Tensor:
         given = coordinates or (grid(*shape, device=table.device)[None],) * 2

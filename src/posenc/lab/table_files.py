@@ -53,7 +53,7 @@ def write_table(
     with _files.atomic(path, overwrite=overwrite) as partial, partial.open("wb") as file:
         free = shutil.disk_usage(path.parent).free
         if needed > free:
-            raise OSError(f"{path} would take {needed / 1e9:,.3f} GB, but its disk has {free / 1e9:,.3f} GB free")
+            raise OSError(f"{path} would take {needed:,} bytes, but its disk has {free:,} free")
         file.write(header)
         for first in range(0, length, step):
             file.write(block(first, min(step, length - first)))

@@ -1,5 +1,6 @@
 """Charts as matplotlib figures. Except in `display` they are made without pyplot, so they leak nothing."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,5 +101,7 @@ def save(figure: "Figure", path: str | Path, *, overwrite: bool = False) -> None
     """Write a figure as .png, .svg or .pdf. The file is complete or absent, and replaces another only if asked."""
     path = Path(path)
     check_output(path, overwrite=overwrite)
+    picture = io.BytesIO()  # matplotlib hides a failed write of a PDF behind another error
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
     with _files.atomic(path, overwrite=overwrite) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+        partial.write_bytes(picture.getvalue())

@@ -9,6 +9,7 @@ from posenc import checks, scaling
 from posenc.plot import figures, grids, growth, relative, tables
 from posenc.plot.charts import Chart
 
+_MOST_FACTOR = 2**30  # so that the scaled length is still a position
 _RULES: dict[str, Callable[[float, int], scaling.Scaling | None]] = {
     "none": lambda factor, trained: None,
     "linear": lambda factor, trained: scaling.Linear(factor),
@@ -53,13 +54,20 @@ def _table(o: SimpleNamespace) -> tuple[posenc.Encoding, int]:
 
 
 def _rotaries(o: SimpleNamespace, usual_rules: Sequence[str]) -> relative.Rotaries:
-    trained = checks.integer("trained_length", o.trained_length, 1)
+    trained = checks.integer("trained_length", o.trained_length, 1, 2**31)
+    if checks.number("factor", o.factor) > _MOST_FACTOR:
+        raise ValueError(f"factor must be at most {_MOST_FACTOR:,}, but got {o.factor:g}")
     ropes = {}
     for name in o.rules or (usual_rules if o.scheme == "rotary" else ["none"]):
         rule = _RULES[checks.choice("rule", name, _RULES)](o.factor, trained)
         label = f"{name} x{o.factor:g}" if rule else "unscaled"
         ropes[label] = _build(o.scheme, o.dim, trained, base=o.base, scaling=rule)
     return ropes
+
+
+def _biases(o: SimpleNamespace) -> list[Chart]:
+    heads = checks.integer("heads", o.heads, 1, checks.MAX_WIDTH // 2)
+    return relative.biases(_build(o.scheme, 2 * heads, o.length, heads), o.length)
 
 
 def _patches(o: SimpleNamespace) -> list[Chart]:
@@ -87,9 +95,6 @@ _KINDS: dict[str, tuple[Callable[[SimpleNamespace], list[Chart]], dict[str, Any]
         _ROTARY,
     ),
     "scores": (lambda o: relative.scores(_rotaries(o, ("none", "linear")), o.length), _ROTARY | {"length": 2048}),
-    "biases": (
-        lambda o: relative.biases(_build(o.scheme, 2 * checks.width("heads", o.heads), o.length, o.heads), o.length),
-        {"scheme": "alibi", "heads": 8, "length": 200},
-    ),
+    "biases": (_biases, {"scheme": "alibi", "heads": 8, "length": 200}),
     "patches": (_patches, {"scheme": None, "dim": 128, "base": None, "shape": (14, 20)}),
 }
