@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
@@ -99,3 +102,14 @@ def test_t5_small():
         for queries, keys in ((300, 300), (1, 300), (5, 40)):
             expected = theirs.compute_bias(queries, keys, past_seen_tokens=keys - queries)[0]
             assert torch.equal(pe.bias(queries, keys), expected)
+
+
+def test_a_bias_leaves_no_callback_of_ours_to_run_while_python_exits():
+    """A weak reference to its method did, and then printed "Exception ignored in WeakMethod"."""
+    pe, q = ALiBi(2), torch.randn(1, 2, 300, 4)
+    pe.attend(q, q, q, torch.arange(300) * 1.5)
+    assert not any(isinstance(reference, weakref.WeakMethod) for reference in weakref.getweakrefs(pe))
+    reference = weakref.ref(pe)
+    del pe
+    gc.collect()
+    assert reference() is None

@@ -33,7 +33,7 @@ class RelativeBias(Encoding):
     def __init__(self, num_heads: int) -> None:
         super().__init__()
         self.set_options(num_heads=checks.width("num_heads", num_heads))
-        self._handle = handle_of(self._checked_at)
+        self._handle = handle_of(self)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         """The term at each distance, the key's position minus the query's: `(heads, *distances.shape)`."""
@@ -110,7 +110,7 @@ class RelativeBias(Encoding):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = handle_of(self._checked_at)
+        self._handle = handle_of(self)
 
 
 def _places(

@@ -13,7 +13,7 @@ from posenc._ops.torch_compat import with_tensors
 #: From distances (key position − query position) and a dtype to the bias, (heads, *distances.shape).
 Bias = Callable[[Tensor, torch.dtype], Tensor]
 
-_methods: dict[int, weakref.WeakMethod[Any]] = {}
+_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -48,17 +48,16 @@ class Formula(NamedTuple):
         return self.evaluate(detached, positions.new_zeros(1, 1, 1), dtype).requires_grad
 
 
-def handle_of(method: Bias) -> Tensor:
-    """A number by which a compiled graph can name a module's method. As a tensor, it lets modules share one graph."""
+def handle_of(module: nn.Module) -> Tensor:
+    """A number by which a compiled graph can name a `RelativeBias`. As a tensor, it lets modules share one graph."""
     number = next(_numbers)
-    _methods[number] = weakref.WeakMethod(method, lambda _: _methods.pop(number))
+    _modules[number] = module
     with torch.inference_mode(False):
         return torch.tensor([number], device="cpu")
 
 
 def from_handle(handle: Tensor) -> Formula:
-    reference = _methods.get(int(handle))
-    method = reference and reference()
-    if not method:
+    module = _modules.get(int(handle))
+    if module is None:
         raise RuntimeError("a compiled graph needs a RelativeBias that was deleted; keep it until the backward pass")
-    return Formula(method, method.__self__)
+    return Formula(module._checked_at, module)
