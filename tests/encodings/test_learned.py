@@ -109,3 +109,13 @@ def test_resizing_keeps_the_first_rows_as_long_clip_does(start):
     assert rows.tolist() == [*range(-start, 20), *(20 + step / 4 for step in range(228))]
     with pytest.raises(ValueError, match="keep must be at most 76"):
         pe.resized(248, keep=77)
+
+
+def test_repeating_a_table_keeps_the_reserved_rows_and_every_position():
+    pe = Learned.from_weight(torch.arange(5.0)[:, None], start=2)
+    longer = pe.resized(7, method="repeat")
+    assert longer.weight.flatten().tolist() == [0, 1, 2, 3, 4, 2, 3, 4, 2]
+    assert longer.weight.requires_grad
+    assert longer.weight.data_ptr() != pe.weight.data_ptr()
+    with pytest.raises(ValueError, match="keeps every row"):
+        pe.resized(7, "repeat", keep=1)

@@ -11,7 +11,7 @@ from posenc.encodings.additive import Additive
 from posenc.functional import Offset, check_table, row_range
 
 Init = Literal["normal", "sinusoidal"]
-Method = Literal["interpolate", "append"]
+Method = Literal["interpolate", "append", "repeat"]
 INIT_STD = 0.02  # as in GPT-2, BERT and ViT
 
 
@@ -86,8 +86,9 @@ class Learned(Additive):
     def resized(self, max_length: int, method: Method = "interpolate", keep: int = 0) -> "Learned":
         """A new module for `max_length` positions, with a table of its own and the reserved rows unchanged.
 
-        `"interpolate"` stretches the table linearly. `"append"` keeps every row and adds untrained ones, made as `init`
-        says. Either needs fine-tuning to work as well as before.
+        `"interpolate"` stretches the table linearly, which moves every position. `"append"` keeps every row and adds
+        untrained ones, made as `init` says. Both need fine-tuning to work as well as before. `"repeat"` gives position
+        `i` the row of `i mod` the old length, which suits an encoder whose output is pooled.
 
         Args:
             keep: interpolate only after so many positions, which are the best trained; 20 in Long-CLIP.
@@ -97,13 +98,15 @@ class Learned(Additive):
             Learned(max_length=2048, dim=64)
         """
         old = self.weight.detach()
-        append = checks.choice("method", method, Method) == "append"
-        if append and keep:
-            raise ValueError(f'keep={keep} is for "interpolate"; "append" keeps every row')
+        if checks.choice("method", method, Method) != "interpolate" and keep:
+            raise ValueError(f'keep={keep} is for "interpolate"; "{method}" keeps every row')
         options: dict[str, Any] = self.get_options() | {"max_length": max_length}
-        new = Learned(**options, device=old.device if append else "meta", dtype=old.dtype)
-        if not append:
+        new = Learned(**options, device=old.device if method == "append" else "meta", dtype=old.dtype)
+        if method == "interpolate":
             new.weight = nn.Parameter(functional.resize_table(old, max_length, start=self.start, keep=keep))
+        elif method == "repeat":
+            rows = self.start + torch.arange(max_length, device=old.device) % self.max_length
+            new.weight = nn.Parameter(torch.cat((old[: self.start], old[rows])))
         elif max_length < self.max_length:
             raise ValueError(f'"append" cannot shrink max_length from {self.max_length} to {max_length}; interpolate')
         else:
