@@ -31,6 +31,7 @@ SCHEMES = {
     "decomposed": lambda: posenc.DecomposedBias((LIMIT // 8, 8), HEAD_DIM),
     "fourier": lambda: posenc.FourierFeatures(2, DIM // 2, std=0.01),
     "rerope": lambda: posenc.ReRoPE(posenc.Rotary(HEAD_DIM), window=3, trained_length=4),
+    "rerope-late": lambda: posenc.ReRoPE(posenc.Rotary(HEAD_DIM), window=2, capped_from=4),
     "self-extend": lambda: posenc.SelfExtend(posenc.Rotary(HEAD_DIM, rotary_dim=4), window=3, group=2),
     "composed": lambda: posenc.Compose(posenc.Rotary(HEAD_DIM), posenc.ALiBi(HEADS), posenc.T5Bias(HEADS)),
 }

@@ -5,6 +5,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from inspect import signature
 
 import pytest
@@ -17,7 +18,21 @@ from torch.utils.checkpoint import checkpoint
 import posenc
 from posenc.testing import check_encoding
 from tests.oracle import close
-from tests.schemes import CALLABLE, DIM, FLOATS, MODEL, SCHEMES, WHOLE, Block, call, place, trainable, width
+from tests.schemes import (
+    CALLABLE,
+    DIM,
+    FLOATS,
+    HEAD_DIM,
+    HEADS,
+    MODEL,
+    SCHEMES,
+    WHOLE,
+    Block,
+    call,
+    place,
+    trainable,
+    width,
+)
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 every_callable = pytest.mark.parametrize("name", CALLABLE)
@@ -291,3 +306,15 @@ def test_eight_threads_share_a_module(name):
     with ThreadPoolExecutor(8) as pool:
         for out, alone in zip(pool.map(block, inputs * 3), expected * 3, strict=True):
             torch.testing.assert_close(out, alone)
+
+
+@every_scheme
+def test_attention_drops_weights_only_in_training(name):
+    pe, q = SCHEMES[name]().eval(), torch.randn(1, HEADS, 12, HEAD_DIM)
+    attend = partial(pe.attend, q, q, q, place(pe, 12))
+    expected = attend()
+    assert torch.equal(attend(dropout=0.5), expected)
+    with pytest.raises(ValueError, match="dropout is a probability"):
+        attend(dropout=2)
+    pe.train()
+    assert not torch.allclose(attend(dropout=0.5), expected)

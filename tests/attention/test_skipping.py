@@ -85,3 +85,12 @@ def test_what_is_not_finite_spreads_as_without_skipping(tensor, value, share_rea
     assert not ours[0, 0, -40:].isfinite().all()
     monkeypatch.setattr(skipping, "FEWEST_KEYS", 10**9)
     torch.testing.assert_close(ours, ALIBI.attend(*qkv, causal=True), equal_nan=True)
+
+
+def test_far_keys_are_not_bounded_by_the_near_ones(share_read):
+    q, k, v = (x.double() for x in inputs())
+    far = posenc.functional.Far(4, lambda x, positions, side: x * 5)
+    distances = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+    scores = q @ k.mT / 8**0.5 * torch.where(distances.abs() >= 4, 25, 1) + ALIBI.at(distances, torch.float64)
+    expected = scores.masked_fill(distances > 0, -math.inf).softmax(-1) @ v
+    close(posenc.functional.attend(q, k, v, bias=ALIBI.at, far=far, causal=True), expected, 1e-10)

@@ -21,6 +21,7 @@ METHODS = {
         ReRoPE(ROPE, window=WINDOW, leak=2.5, trained_length=TRAINED),
         lambda i, j: (WINDOW + (i - WINDOW) / 2.5, j / 2.5),
     ),
+    "late": (ReRoPE(ROPE, window=WINDOW, capped_from=TRAINED), lambda i, j: (WINDOW + 0 * i, 0 * j)),
     "self-extend": (SelfExtend(ROPE, window=WINDOW, group=3), lambda i, j: (i // 3 + WINDOW - WINDOW // 3, j // 3)),
 }
 every_method = pytest.mark.parametrize("name", METHODS)
@@ -47,6 +48,8 @@ def defined(name, q, k, v, positions, allowed, bias=0):
     i, j = positions[:, None, :, None], positions[:, None, None]
     (q_behind, k_behind), (k_ahead, q_ahead) = place(i, j), place(j, i)
     distance = torch.where(i - j >= WINDOW, q_behind - k_behind, torch.where(j - i >= WINDOW, q_ahead - k_ahead, i - j))
+    if encoding.capped_from:
+        distance = torch.where(i < TRAINED, i - j, distance)
     k, v = (x.repeat_interleave(2, 1) for x in (k, v))
     q_pairs, k_pairs = (torch.complex(x[..., :3], x[..., 3:6]) for x in (q, k))
     turns = torch.exp(1j * distance[..., None] * 50.0 ** -(torch.arange(3.0).double() / 3))
@@ -160,7 +163,7 @@ def test_distances_are_those_of_the_definition(name):
     i, j = torch.tensor([23]), torch.arange(19)
     q_at, k_at = place(i.double(), j.double())
     assert_close(encoding.distances(i, j)[0].double(), k_at - q_at)
-    assert_close(encoding.distances(j, i)[:, 0].double(), q_at - k_at)
+    assert_close(encoding.distances(j, i)[:, 0].double(), torch.where(j < encoding.capped_from, i - j, q_at - k_at))
 
 
 @every_method
@@ -210,3 +213,25 @@ def test_it_composes_with_a_scheme_that_acts_elsewhere():
 def test_bad_options(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_input_before_the_capped_queries_gets_plain_attention_bit_for_bit():
+    q, k, v = inputs(30, torch.float32)
+    plain = ROPE.attend(q[:, :, :TRAINED], k[:, :, :TRAINED], v[:, :, :TRAINED], causal=True)
+    for count in (TRAINED, 30):
+        found = METHODS["late"][0].attend(q[:, :, :count], k[:, :, :count], v[:, :, :count], causal=True)
+        assert torch.equal(found[:, :, :TRAINED], plain)
+
+
+@pytest.mark.parametrize("has_positions", [False, True])
+def test_self_extend_refuses_more_than_its_groups_cover(has_positions):
+    pe = SelfExtend.for_length(ROPE, 16, 18)
+    assert (pe.window, pe.group, pe.max_length) == (4, 2, 28)
+    assert pe.distances(torch.tensor([27]), torch.tensor([0])) == -15
+
+    def attend(count):
+        return pe.attend(*inputs(count), torch.arange(count) + 50 if has_positions else None, causal=True)
+
+    assert attend(28).isfinite().all()
+    with pytest.raises(ValueError, match="longer than the 28 tokens"):
+        attend(29)

@@ -94,7 +94,7 @@ class Encoding(ConvertedModule):
                 keys)` with 1 for any shared axis but the last.
             documents: one id for each key; attention stays among equal ids.
             scale: by default `1 / √head_dim`.
-            dropout: on the attention weights. As in SDPA it applies in eval mode too, so pass 0 there.
+            dropout: on the attention weights. It applies only while the module is in training mode.
             q_positions: one for each query, for a preallocated or ring cache. There may then be more queries than keys.
                 A grid scheme that acts before `attend` takes plain numbers with it, here and in `positions`.
             q_documents: one id for each query; by default that of its own key.
@@ -106,9 +106,16 @@ class Encoding(ConvertedModule):
             positions = None  # coordinates give neither an order nor a distance
         return functional.attend(
             q, k, v, positions, bias=self._bias_for(q), dense_bias=bias, causal=causal, mask=mask, documents=documents,
-            scale=scale, dropout=dropout, q_positions=q_positions, q_documents=q_documents, window=window,
-            lookups=lookups,
+            scale=scale, dropout=self.dropout_rate(dropout), q_positions=q_positions, q_documents=q_documents,
+            window=window, lookups=lookups,
         )  # fmt: skip
+
+    def dropout_rate(self, dropout: float) -> float:
+        """The rate that `attend` applies: none in eval mode."""
+        if dropout == 0:
+            return 0.0
+        rate = checks.probability("dropout", dropout)
+        return rate if self.training else 0.0
 
     def reset_parameters(self) -> None:
         """Draw the learned weights afresh, if there are any."""

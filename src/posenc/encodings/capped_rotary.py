@@ -30,6 +30,10 @@ class CappedRotary(Encoding):
     """
 
     window: int
+    #: Queries before this position keep their true distances.
+    capped_from: int = 0
+    #: The longest sequence whose squeezed distances the model knows. `attend` refuses a longer one.
+    max_length: int | None = None
 
     def __init__(self, rotary: RotaryBase, *, window: int) -> None:
         super().__init__()
@@ -60,7 +64,8 @@ class CappedRotary(Encoding):
         """`j − i` as the rotation sees it, `(..., queries, keys)`."""
         i, j = checks.positions(q_positions, "q_positions")[..., None], checks.positions(k_positions)[..., None, :]
         far = self.squeezed(j) - self.squeezed(i) + (j - i).sign() * self._gap(i)
-        return torch.where((j - i).abs() < self.window, j - i, far)
+        is_near = (j - i).abs() < self.window
+        return torch.where(is_near | (i < self.capped_from) if self.capped_from else is_near, j - i, far)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
         return self.rotary.rotate(q, k, positions, **options)
@@ -76,8 +81,30 @@ class CappedRotary(Encoding):
         lookups: Sequence[Lookup] = (),
         **options: Any,
     ) -> Tensor:
-        far = functional.Far(self.window, self.moved)
-        return functional.attend(q, k, v, positions, dense_bias=bias, lookups=lookups, far=far, **options)
+        if self.max_length is not None:
+            self.check_length(k, positions, options.get("q_positions"))
+        far = functional.Far(self.window, self.moved, self.capped_from)
+        dropout = self.dropout_rate(options.pop("dropout", 0.0))
+        return functional.attend(
+            q, k, v, positions, dense_bias=bias, lookups=lookups, far=far, dropout=dropout, **options
+        )
+
+    def check_length(self, k: Tensor, positions: Tensor | None, q_positions: Tensor | None) -> None:
+        """Raise if these arguments of `attend` span more than `max_length`."""
+        if self.max_length is None or not checks.floats("k", k).numel():
+            return
+        message = (
+            f"the input is longer than the {self.max_length:,} tokens that this {type(self).__name__} keeps within the "
+            "trained distances; set it up again for a larger length"
+        )
+        queries = positions if q_positions is None else q_positions
+        if queries is None:
+            fits = k.shape[-2] <= self.max_length
+        else:
+            first = 0 if positions is None else checks.positions(positions).amin(-1, keepdim=True)
+            fits = functional.all_true(checks.positions(queries) - first < self.max_length, message)
+        if not fits:
+            raise ValueError(message)
 
     def moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
         """Rotated keys (`side` 0), or queries that look behind (1) or ahead (−1), as they are beyond the window."""
@@ -106,6 +133,8 @@ class ReRoPE(CappedRotary):
         leak: beyond the window, count one position for every `leak` tokens, in place of none.
         trained_length: past it, `rotate` also multiplies the query at `i` by `ln(i + 1) / ln(trained_length)`, so that
             attention stays as sharp among more keys.
+        capped_from: queries before this position rotate plainly. At the trained length, shorter input is unchanged.
+        max_length: refuse longer input. With a `leak`, distances still grow, and in the end pass the trained ones.
 
     Examples:
         >>> import posenc
@@ -117,7 +146,14 @@ class ReRoPE(CappedRotary):
     trained_length: int | None
 
     def __init__(
-        self, rotary: RotaryBase, *, window: int, leak: float | None = None, trained_length: int | None = None
+        self,
+        rotary: RotaryBase,
+        *,
+        window: int,
+        leak: float | None = None,
+        trained_length: int | None = None,
+        capped_from: int = 0,
+        max_length: int | None = None,
     ) -> None:
         super().__init__(rotary, window=window)
         if leak is not None and checks.number("leak", leak) < 1:
@@ -125,7 +161,10 @@ class ReRoPE(CappedRotary):
         self.set_options(
             leak=None if leak is None else float(leak),
             trained_length=None if trained_length is None else checks.integer("trained_length", trained_length, 2),
+            capped_from=checks.integer("capped_from", capped_from, 0),
+            max_length=None if max_length is None else checks.integer("max_length", max_length, 1),
         )
+        self.attends_by_position = capped_from > 0
 
     def squeezed(self, positions: Tensor) -> Tensor:
         if self.leak is None:
@@ -157,8 +196,11 @@ class ReRoPE(CappedRotary):
 class SelfExtend(CappedRotary):
     """Beyond `window`, gives each `group` of tokens one position (Jin et al., 2024). It needs no training.
 
-    A model trained at `L` then takes up to `(L − window) · group + window` tokens. The groups start at position 0, so
-    `attend` needs the positions that `rotate` had, offset included, for a result that does not depend on padding.
+    The groups start at position 0, so `attend` needs the positions that `rotate` had, offset included, for a result
+    that does not depend on padding.
+
+    Args:
+        max_length: refuse longer input. A model trained at `L` takes up to `(L − window) · group + window` tokens.
 
     Examples:
         >>> import posenc
@@ -169,9 +211,12 @@ class SelfExtend(CappedRotary):
     attends_by_position = True
     group: int
 
-    def __init__(self, rotary: RotaryBase, *, window: int, group: int) -> None:
+    def __init__(self, rotary: RotaryBase, *, window: int, group: int, max_length: int | None = None) -> None:
         super().__init__(rotary, window=window)
-        self.set_options(group=checks.integer("group", group, 1))
+        self.set_options(
+            group=checks.integer("group", group, 1),
+            max_length=None if max_length is None else checks.integer("max_length", max_length, 1),
+        )
 
     @classmethod
     def for_length(
@@ -184,14 +229,13 @@ class SelfExtend(CappedRotary):
         Examples:
             >>> import posenc
             >>> SelfExtend.for_length(posenc.Rotary(8), 2048, 8192)
-            SelfExtend(Rotary(head_dim=8), window=512, group=8)
+            SelfExtend(Rotary(head_dim=8), window=512, group=8, max_length=12800)
         """
         trained = checks.integer("trained_length", trained_length, 1)
         window = max(trained // 4, 1) if window is None else checks.integer("window", window, 1, trained)
         room = max((trained - window) * 2 // 3, 1)
-        return cls(
-            rotary, window=window, group=max(math.ceil((checks.integer("length", length, 1) - window) / room), 1)
-        )
+        group = max(math.ceil((checks.integer("length", length, 1) - window) / room), 1)
+        return cls(rotary, window=window, group=group, max_length=max((trained - window) * group + window, length))
 
     def squeezed(self, positions: Tensor) -> Tensor:
         return positions // self.group

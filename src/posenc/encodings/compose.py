@@ -51,6 +51,8 @@ class Compose(Encoding):
         attender = self._attender()
         if attender is None:
             return super().attend(q, k, v, positions, **options)
+        if "dropout" in options:  # a sum of biases is no submodule, so eval() does not reach it
+            options["dropout"] = self.dropout_rate(options["dropout"])
         return attender.attend(q, k, v, positions, **options)
 
     def reset_parameters(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from posenc import checks
 from posenc._ops import attention
-from posenc._ops.attention import Bias, Call, Formula, capped, masks
+from posenc._ops.attention import Bias, Call, Formula, masks
 from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import one_for_each
 from posenc.functional.lookups import Lookup, checked
@@ -18,7 +18,8 @@ class Far(NamedTuple):
     """Other queries and keys for the pairs that are `distance` or more apart, as in `ReRoPE`.
 
     `move(x, positions, side)` makes them: from the keys with `side` 0, and from the queries with 1 for the keys behind
-    them and −1 for those ahead. It is called only for the sides that can have such keys.
+    them and −1 for those ahead. It is called only for the sides that can have such keys. Queries before the position
+    `start` score every key as a near one.
 
     Examples:
         >>> blind = Far(2, lambda x, positions, side: x * 0)  # every far score is 0
@@ -29,6 +30,7 @@ class Far(NamedTuple):
 
     distance: int
     move: Callable[[Tensor, Tensor, int], Tensor]
+    start: int = 0
 
 
 def attend(
@@ -113,9 +115,10 @@ def attend(
     )
     if lookups:
         call.lookups = tuple(checked(lookup, call) for lookup in lookups)
-    if far is not None:
-        call = capped.with_far(call, checks.integer("far.distance", far.distance, 1), far.move)
-    return attention.attend(call)
+    if far is None:
+        return attention.attend(call)
+    distance, start = checks.integer("far.distance", far.distance, 1), checks.integer("far.start", far.start, 0)
+    return attention.attend_capped(call, distance, far.move, start)
 
 
 def _each(name: str, token: str, values: Tensor, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Choosing how to run a call."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,39 @@ def attend(call: Call) -> Tensor:
         return _with_width_of(v, _compiled(sdpa.with_one_width(call) if q.is_cpu else call))
     found = sdpa.as_given(call)
     return sdpa.attend(call) if found is None else found
+
+
+def attend_capped(call: Call, cap: int, move: Callable[[Tensor, Tensor, int], Tensor], start: int) -> Tensor:
+    """With far keys for the queries from position `start` on. See `functional.Far`."""
+
+    def with_far(part: Call) -> Tensor:
+        return attend(capped.with_far(part, cap, move))
+
+    if start == 0:
+        return with_far(call)
+    early = _queries_before(call, start)
+    if early is None:
+        is_early = call.positions()[0][:, None, :, None] < start
+        return torch.where(is_early, attend(call), with_far(call))
+    _, _, queries, keys = call.shape
+    if early in (0, queries):
+        return attend(call) if early else with_far(call)
+    seen = early + call.shift if call.causal and not call.by_position else keys
+    first = call.part(call.whole()._replace(queries=slice(0, early), keys=slice(0, seen)))
+    rest = call.part(call.whole()._replace(queries=slice(early, queries)))
+    return torch.cat((attend(first), with_far(rest)), 2)
+
+
+def _queries_before(call: Call, position: int) -> int | None:
+    """How many stand before a position, if that can be known and they are the same first ones in every row."""
+    queries = call.shape[2]
+    if call.is_counted and not transformed():
+        return min(max(position - call.shift, 0), queries)
+    if not call.is_readable:
+        return None
+    is_before = call.positions()[0] < position
+    count = int(is_before[:1].sum())
+    return count if (is_before == (torch.arange(queries, device=is_before.device) < count)).all() else None
 
 
 def _zeros(call: Call) -> Tensor:

@@ -26,8 +26,10 @@ _NO_UNDERFLOW = -80.0  # exp is slow where its result is subnormal
 def is_worthwhile(call: Call, blocks: Sequence[Block]) -> bool:
     if max(block.shape[3] for block in blocks) < FEWEST_KEYS:
         return False
-    if call.table is None or call.dense is not None or not call.is_readable:
+    if call.table is None or not call.is_readable:
         return False
+    if call.dense is not None or call.lookups or call.cap is not None:
+        return False  # the bounds know only q·k and the table
     if not 0 <= -call.first_distance < call.table.shape[1]:
         return False
     fall = call.table[:, -call.first_distance] - call.table.amin(1)

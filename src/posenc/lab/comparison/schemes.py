@@ -89,7 +89,8 @@ def capped(encoding: posenc.Encoding, method: str, trained: int, length: int) ->
         return encoding
     if method == REROPE:
         return posenc.ReRoPE(encoding, window=trained // 2, trained_length=trained)
-    return posenc.SelfExtend.for_length(encoding, trained, length)
+    fitted = posenc.SelfExtend.for_length(encoding, trained, length)
+    return posenc.SelfExtend(encoding, window=fitted.window, group=fitted.group)  # stored folders hold this repr
 
 
 def _derived(name: str, base: SchemeSpec, method: str, settings: Settings) -> SchemeSpec:
