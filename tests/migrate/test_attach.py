@@ -5,6 +5,9 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 
 import posenc
 from posenc import attach, detach
@@ -134,15 +137,102 @@ def test_cross_attention_is_untouched():
     x, memory = torch.randn(2, LENGTH, 3, DIM)
 
     def results():
-        return [layer.multihead_attn(x, x, x), bare(x, memory, memory), bare(x, memory[:4], memory[:4])]
+        return [layer.multihead_attn(x, x, x), bare(x, x, x), bare(x, memory, memory), bare(x, memory[:4], memory[:4])]
 
     expected, own = results(), layer.self_attn(x, x, x)[0]
-    attach(nn.ModuleList([layer, bare]), posenc.Rotary(DIM // HEADS))
+    attach(nn.ModuleList([layer, bare]), posenc.Rotary(DIM // HEADS), cross_attention=["1"])
     torch.testing.assert_close(results(), expected, rtol=0, atol=0)
     assert not torch.allclose(layer.self_attn(x, x, x)[0], own)
+
+
+QUERIES = {"normed": lambda x: nn.functional.layer_norm(x, (DIM,)), "last": lambda x: x[:, -2:]}
+
+
+@pytest.mark.parametrize("queries", QUERIES)
+def test_a_bare_module_with_other_queries_than_keys_must_be_told_its_role(queries):
+    model = attach(nn.ModuleDict({"mix": nn.MultiheadAttention(DIM, HEADS, batch_first=True)}), SCHEMES["rotary"]())
+    x = torch.randn(3, LENGTH, DIM)
+    with pytest.raises(ValueError, match=r"cross_attention=\['mix'\].*cross_attention=\(\)"):
+        model["mix"](QUERIES[queries](x), x, x)
     torch.compiler.reset()
-    for key in (memory, x.clone()):
-        torch.testing.assert_close(torch.compile(bare, fullgraph=True, backend="eager")(x, key, key), bare(x, key, key))
+    with pytest.raises((ValueError, RuntimeError), match="cross_attention="):
+        torch.compile(model["mix"], backend="eager")(QUERIES[queries](x), x, x)
+    close(torch.compile(model["mix"], backend="eager", fullgraph=True)(x + 0, x, x)[0], model["mix"](x, x, x)[0], 2e-6)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("in_a_layer", [False, True])
+def test_self_attention_acts_whatever_its_queries_are(name, need_weights, in_a_layer):
+    model = encoder().layers[0] if in_a_layer else nn.MultiheadAttention(DIM, HEADS, batch_first=True)
+    attach(model, pe := SCHEMES[name](), **({} if in_a_layer else {"cross_attention": ()}))
+    layer, x = getattr(model, "self_attn", model), torch.randn(3, LENGTH, DIM)
+    expected = by_hand(layer, pe, x, FUTURE, PADDING)[0]
+    close(layer(x[:, -2:], x, x, PADDING, need_weights, FUTURE[-2:])[0], expected[:, -2:], 2e-6)
+    with torch.no_grad():
+        layer.in_proj_weight[:DIM] /= 2
+    close(layer(2 * x, x, x, PADDING, need_weights, FUTURE)[0], expected, 2e-6)
+    with pytest.raises(ValueError, match="6 queries but only 2 keys.*cross_attention="):
+        layer(x, x[:, :2], x[:, :2])
+
+
+@pytest.mark.parametrize(("paths", "message"), [(["layers.0"], "are \\['layers.0.self_attn'"), ("a", "pass \\['a'")])
+def test_a_wrong_path_is_refused(paths, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        attach(encoder(), posenc.ALiBi(HEADS), cross_attention=paths)
+
+
+def loop(layers, x):
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def test_layers_that_run_without_their_stack_are_refused_unless_embed_is_called_by_hand():
+    model, pe, x = encoder(), posenc.Sinusoidal(DIM), torch.randn(3, LENGTH, DIM)
+    expected = model(pe(x))
+    close(attach(model, pe)(x), expected, 2e-6)
+    torch.compiler.reset()
+    close(torch.compile(model, backend="eager", fullgraph=True)(x), expected, 2e-6)
+    for run in (loop, torch.compile(loop, backend="eager")):
+        with pytest.raises(RuntimeError, match="ran outside its nn.TransformerEncoder.*manual_embed=True"):
+            run(model.layers, x)
+    attach(detach(model), pe, manual_embed=True)
+    close(loop(model.layers, pe(x)), expected, 2e-6)
+    close(model(x), expected, 2e-6)
+    attach(detach(model), posenc.ALiBi(HEADS))
+    close(loop(model.layers, x), model(x), 2e-6)
+
+
+@pytest.mark.parametrize("wrapper", ["reentrant", "not reentrant", "compiled"])
+def test_layers_may_be_checkpointed_or_compiled_one_by_one(wrapper):
+    model, x = attach(encoder(), posenc.Sinusoidal(DIM)), torch.randn(3, LENGTH, DIM, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x).sin().sum(), x)
+    torch.compiler.reset()
+    for layer in model.layers:
+        if wrapper == "compiled":
+            layer.compile(backend="eager", fullgraph=True)
+        else:
+            layer.forward = lambda x, own=layer.forward, **_: checkpoint(own, x, use_reentrant=wrapper == "reentrant")
+    model(x).sin().sum().backward()
+    close(x.grad, expected, 1e-5)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_weight_norm_before_or_after_attach(norm_first):
+    model, x = encoder(), torch.randn(3, LENGTH, DIM)
+    plain, attention = model(x), model.layers[0].self_attn
+    rotated = attach(copy.deepcopy(model), posenc.Rotary(8))(x)
+    steps = [lambda: attach(model, posenc.Rotary(8)), lambda: weight_norm(attention, "in_proj_weight")]
+    for step in reversed(steps) if norm_first else steps:
+        step()
+    twin = copy.deepcopy(model)
+    close(detach(model)(x), plain, 2e-6)
+    close(twin(x), rotated, 2e-6)
+    assert type(parametrize.remove_parametrizations(attention, "in_proj_weight")) is nn.MultiheadAttention
+    parametrize.remove_parametrizations(twin.layers[0].self_attn, "in_proj_weight")
+    close(twin(x), rotated, 2e-6)
+    close(detach(twin)(x), plain, 2e-6)
 
 
 def test_a_sequential_model_does_not_run_the_scheme_as_a_layer():
@@ -211,7 +301,7 @@ def test_the_scheme_can_be_swapped_and_an_integer_mask_is_refused():
     model(x).sum().backward()
     assert model.position_encoding.weight.grad is not None
     with pytest.raises(TypeError, match="must be boolean or floats"):
-        model.layers[0].self_attn(x, x, x, PADDING.long())
+        attach(nn.MultiheadAttention(DIM, HEADS, batch_first=True), posenc.Encoding())(x, x, x, PADDING.long())
 
 
 def test_detach_needs_the_model_that_was_attached():

@@ -116,6 +116,10 @@ def all_true(condition: Tensor, message: str) -> bool:
     return True
 
 
+def in_backward() -> bool:
+    return not is_compiling() and _C._current_graph_task_id() != -1
+
+
 def jit_tracing() -> bool:
     return not is_compiling() and _C._is_tracing()
 

@@ -3,22 +3,17 @@
 import functools
 import itertools
 import math
+import threading
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from posenc import (
-    Additive,
-    Compose,
-    DecomposedBias,
-    Encoding,
-    GridBiasBase,
-    LearnedGrid,
-    RelativeBias,
-    RotaryBase,
-    checks,
-)
+from posenc import Additive, Compose, DecomposedBias, Encoding, GridBiasBase, LearnedGrid, RotaryBase, checks
+from posenc._ops.torch_compat import all_true, in_backward
+from posenc.migrate.multihead import self_attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,12 +23,27 @@ _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def attach(model: Model, encoding: Encoding) -> Model:
+class _Thread(threading.local):
+    in_stack = False  # whether the `forward` of a stack, which has called `embed`, is running
+
+
+_thread = _Thread()
+
+
+def attach(
+    model: Model, encoding: Encoding, *, cross_attention: Collection[str] | None = None, manual_embed: bool = False
+) -> Model:
     """Make the self-attention of every `nn.MultiheadAttention` in a model use a scheme, in place.
 
-    `embed` runs on entry to each `nn.TransformerEncoder` and `nn.TransformerDecoder`. Cross-attention is untouched: in
-    a decoder layer that is `multihead_attn`, and elsewhere any call whose query and key differ. The state dict keeps
-    its keys, and gains the scheme's weights under `position_encoding`, so attach before making an optimiser.
+    `embed` runs on entry to each `nn.TransformerEncoder` and `nn.TransformerDecoder`. The state dict keeps its keys,
+    and gains the scheme's weights under `position_encoding`, so attach before making an optimiser.
+
+    Args:
+        cross_attention: the paths of the modules to leave alone, or `()` for none. All others are self-attention, where
+            fewer queries than keys are the last of them. torch's own layers need no listing. Without this argument, a
+            module outside them raises an error if it gets different queries and keys.
+        manual_embed: your code calls `encoding.embed` itself wherever it runs layers without their stack. Otherwise
+            that raises an error, since the layers would get no positions.
 
     Examples:
         >>> import posenc
@@ -49,12 +59,8 @@ def attach(model: Model, encoding: Encoding) -> Model:
         raise ValueError(
             "the model already has a scheme attached; call posenc.detach first, or attach a posenc.Compose"
         )
-    cross = {module.multihead_attn for module in model.modules() if isinstance(module, nn.TransformerDecoderLayer)}
-    attentions = {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, nn.MultiheadAttention) and module not in cross and module.kdim == module.embed_dim
-    }
+    checks.flag("manual_embed", manual_embed)
+    attentions = _self_attentions(model, cross_attention)
     if not attentions:
         raise ValueError("the model has no nn.MultiheadAttention for self-attention; call the scheme's hooks yourself")
     stacks = {path: module for path, module in model.named_modules() if isinstance(module, _STACKS)}
@@ -62,14 +68,22 @@ def attach(model: Model, encoding: Encoding) -> Model:
     is_embedded = bool(stacks) and all(module in stacked for module in model.modules() if isinstance(module, _LAYERS))
     first = next(iter(attentions.values()))
     encoding.to(first.out_proj.weight.device)
-    for path, attention in attentions.items():
-        _check_fit(path or "the model", attention, encoding, is_embedded=is_embedded)
+    embeds = [
+        _check_fit(path or "the model", attention, encoding, is_embedded=is_embedded or manual_embed)
+        for path, attention in attentions.items()
+    ]
 
     owner = _owner(model, [*stacks, *attentions])
     owner.add_module(NAME, encoding.train(first.training))
-    for attention in attentions.values():
+    in_layers = {module.self_attn for module in model.modules() if isinstance(module, _LAYERS)}
+    for path, attention in attentions.items():
+        facts = {
+            "path": path,
+            "is_declared": cross_attention is not None or attention in in_layers,
+            "needs_stack": any(embeds) and attention in stacked and not manual_embed,
+        }
         # A hook is what keeps nn.TransformerEncoderLayer off its fused path, which never calls the attention module.
-        _convert(attention, _Attention, owner, hook=attention.register_forward_pre_hook(_do_nothing))
+        _convert(attention, _SelfAttention, owner, hook=attention.register_forward_pre_hook(_do_nothing), **facts)
     for stack in stacks.values():
         _convert(stack, _Stack, owner, nested=vars(stack).get("use_nested_tensor"))
         vars(stack)["use_nested_tensor"] = False
@@ -88,7 +102,8 @@ def detach(model: Model) -> Model:
         delattr(owner, NAME)
     for module in attached:
         attachment = vars(module).pop("_attachment")
-        module.__class__ = type(module).__bases__[1]
+        ours = next(kind for kind in type(module).__mro__ if kind.__bases__[0] in _MIXINS)
+        module.__class__ = _with_ancestor(type(module), ours, ours.__bases__[1])
         if "hook" in attachment:
             attachment["hook"].remove()
         elif attachment["nested"] is None:
@@ -98,7 +113,24 @@ def detach(model: Model) -> Model:
     return model
 
 
-def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, is_embedded: bool) -> None:
+def _self_attentions(model: nn.Module, cross_attention: Collection[str] | None) -> dict[str, nn.MultiheadAttention]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found = {path: module for path, module in modules.items() if isinstance(module, nn.MultiheadAttention)}
+    cross = {module.multihead_attn for module in modules.values() if isinstance(module, nn.TransformerDecoderLayer)}
+    if cross_attention is None:
+        cross |= {module for module in found.values() if module.kdim != module.embed_dim}
+    elif isinstance(cross_attention, str):
+        raise TypeError(f"cross_attention must be a list of paths; pass [{cross_attention!r}]")
+    for path in cross_attention or ():
+        if path not in found:
+            raise ValueError(f"cross_attention names {path!r}, but the attention modules are {list(found)}")
+        cross.add(found[path])
+    return {path: found[path] for path, module in model.named_modules() if path in found and module not in cross}
+
+
+def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, is_embedded: bool) -> bool:
+    """Raise unless the scheme fits. Return whether it acts on the embeddings."""
+
     def refuse(why: str) -> ValueError:
         return ValueError(f"cannot attach {type(encoding).__name__} to {path}: {why}")
 
@@ -129,8 +161,9 @@ def _check_fit(path: str, attention: nn.MultiheadAttention, encoding: Encoding, 
     if embeds and not is_embedded:
         raise refuse(
             "it acts on the embeddings, on entry to an nn.TransformerEncoder or nn.TransformerDecoder, "
-            "and the model has layers in neither; call encoding.embed(x) yourself"
+            "and the model has layers in neither; call encoding.embed(x) yourself, and pass manual_embed=True"
         )
+    return embeds
 
 
 def _owner(model: nn.Module, paths: list[str]) -> nn.Module:
@@ -143,9 +176,18 @@ def _owner(model: nn.Module, paths: list[str]) -> nn.Module:
 
 def _convert(module: nn.Module, mixin: type, owner: nn.Module, **undo: Any) -> None:
     """A new class, unlike a new `forward` attribute, survives copies of the module and direct calls of `forward`."""
-    original: type = type(module)
-    module.__class__ = _attached_class(mixin, original)
+    original = parametrize.type_before_parametrizations(module)
+    module.__class__ = _with_ancestor(type(module), original, _attached_class(mixin, original))
     vars(module)["_attachment"] = {"owner": owner, **undo}
+
+
+def _with_ancestor(kind: type, old: type, new: type) -> type:
+    """`kind` with `new` in place of `old`. weight_norm and FSDP give a module classes of their own, which stay."""
+    if kind is old:
+        return new
+    if not issubclass(kind, old):
+        return kind
+    return type(kind.__name__, tuple(_with_ancestor(base, old, new) for base in kind.__bases__), dict(vars(kind)))
 
 
 @functools.cache
@@ -167,18 +209,28 @@ class _Attached(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
 
+    @property
+    def _encoding(self) -> Encoding:
+        return getattr(self._attachment["owner"], NAME)  # type: ignore[no-any-return]
+
 
 class _Stack(_Attached):
     layers: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args:
-            return super().forward(self._embedded(args[0]), *args[1:], **kwargs)
-        name = next(name for name in ("src", "tgt", *kwargs) if name in kwargs)
-        return super().forward(**{**kwargs, name: self._embedded(kwargs[name])})
+            args = self._embedded(args[0]), *args[1:]
+        else:
+            name = next(name for name in ("src", "tgt", *kwargs) if name in kwargs)
+            kwargs[name] = self._embedded(kwargs[name])
+        was_in_stack, _thread.in_stack = _thread.in_stack, True
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            _thread.in_stack = was_in_stack
 
     def _embedded(self, x: Tensor) -> Tensor:
-        encoding: Encoding = getattr(self._attachment["owner"], NAME)
+        encoding = self._encoding
         if x.ndim == 2:
             return encoding.embed(x[None])[0]
         if self.layers[0].self_attn.batch_first:
@@ -186,120 +238,41 @@ class _Stack(_Attached):
         return encoding.embed(x.transpose(0, 1)).transpose(0, 1)
 
 
+class _SelfAttention(_Attached):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        facts = self._attachment
+        # Activation checkpointing runs a layer again in the backward pass, without its stack.
+        if facts["needs_stack"] and not _thread.in_stack and not in_backward():
+            raise RuntimeError(
+                f"{facts['path']} ran outside its nn.TransformerEncoder or nn.TransformerDecoder, which adds the "
+                "positions; call the stack, or call encoding.embed(x) yourself and give attach manual_embed=True"
+            )
+        if not facts["is_declared"] and query is not key:
+            _refuse_different(query, key, facts["path"])
+        return self_attention(self, self._encoding, query, key, value, *args, **kwargs)
+
+
 class _Attention(_Attached):
-    def forward(
-        self: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        key_padding_mask: Tensor | None = None,
-        need_weights: bool = True,
-        attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        arguments = query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-        if query is key:
-            return _self_attention(self, *arguments)
-        if query.shape != key.shape:
-            return super().forward(*arguments)  # type: ignore[no-any-return]
-        # Code such as attention(norm(x), norm(x), x) passes equal tensors that are not one object.
-        is_self = (query == key).all()
-        if not torch.compiler.is_compiling():
-            return _self_attention(self, *arguments) if is_self else super().forward(*arguments)
-        ours, theirs = _self_attention(self, *arguments), super().forward(*arguments)
-        weights = None if ours[1] is None else torch.where(is_self, ours[1], theirs[1])
-        return torch.where(is_self, ours[0], theirs[0]), weights
+    """What pickles of release 0.2.0 hold. They record no roles: a call is self-attention if query and key are equal."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if query is key or torch.equal(query, key):
+            return self_attention(self, self._encoding, query, key, value, *args, **kwargs)
+        return super().forward(query, key, value, *args, **kwargs)
 
 
-def _self_attention(
-    layer: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_padding_mask: Tensor | None,
-    need_weights: bool,
-    attn_mask: Tensor | None,
-    average_attn_weights: bool,
-    is_causal: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """What `nn.MultiheadAttention` computes, with the scheme's `rotate` and `attend` in the middle."""
-    encoding: Encoding = getattr(layer._attachment["owner"], NAME)
-    is_batched = checks.floats("query", query).ndim == 3
-    q, k, v = (x.unflatten(-1, (layer.num_heads, -1)) for x in _projections(layer, query, key, value))
-    if not is_batched:
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    else:
-        q, k, v = (x.transpose(1, 2) if layer.batch_first else x.permute(1, 2, 0, 3) for x in (q, k, v))
-    q, k = encoding.rotate(q, k)
+_MIXINS = (_Stack, _SelfAttention, _Attention)
 
-    if is_causal and key_padding_mask is None and not need_weights:
-        attn_mask = None  # torch takes the hint on trust here too
-    bias = _additive_mask(attn_mask, key_padding_mask, q)
-    causal = bool(is_causal) and attn_mask is None
-    dropout = layer.dropout if layer.training else 0.0
-    weights = None
-    if need_weights:
-        weights = _weights(encoding, q, k, bias, causal, dropout)
-        out = weights @ v
-        weights = weights.mean(1) if average_attn_weights else weights
-    else:
-        out = encoding.attend(q, k, v, causal=causal, dropout=dropout, bias=bias)
 
-    out = layer.out_proj(
-        (out.transpose(1, 2) if layer.batch_first or not is_batched else out.permute(2, 0, 1, 3)).flatten(2)
+def _refuse_different(query: Tensor, key: Tensor, path: str) -> None:
+    """Equal tensors, as in attention(norm(x), norm(x), x), leave no doubt."""
+    message = (
+        f"{path or 'the model'} got different queries and keys, so posenc cannot tell what it is for. Give attach "
+        f"cross_attention=[{path!r}] to leave it alone, or cross_attention=() if it is self-attention whose queries "
+        "are the last of its keys"
     )
-    return (out, weights) if is_batched else (out[0], None if weights is None else weights[0])
-
-
-def _projections(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> Any:
-    if layer.in_proj_weight is None:
-        weights = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
-    elif query is key and key is value:
-        return nn.functional.linear(query, layer.in_proj_weight, layer.in_proj_bias).chunk(3, -1)
-    else:
-        weights = layer.in_proj_weight.chunk(3)
-    biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
-    return [nn.functional.linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True)]
-
-
-def _additive_mask(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q: Tensor) -> Tensor | None:
-    """torch's two masks as one term for the scores. In its boolean masks, True means not allowed."""
-    batch, heads, length, _ = q.shape
-    terms = []
-    if attn_mask is not None:
-        if attn_mask.shape != ((length, length) if attn_mask.ndim == 2 else (batch * heads, length, length)):
-            raise ValueError(
-                f"attn_mask has shape {tuple(attn_mask.shape)}, but must be {(length, length)} "
-                f"or {(batch * heads, length, length)}"
-            )
-        terms.append(attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (batch, heads)))
-    if key_padding_mask is not None:
-        if torch.atleast_2d(key_padding_mask).shape != (batch, length):
-            raise ValueError(
-                f"key_padding_mask has shape {tuple(key_padding_mask.shape)}, but must be {(batch, length)}"
-            )
-        terms.append(key_padding_mask.reshape(batch, 1, 1, length))
-    if any(term.dtype != torch.bool and not term.is_floating_point() for term in terms):
-        raise TypeError("attn_mask and key_padding_mask must be boolean or floats, as for torch; use mask.bool()")
-    terms = [q.new_zeros(t.shape).masked_fill(t, -math.inf) if t.dtype == torch.bool else t for t in terms]
-    return sum(terms[1:], terms[0]) if terms else None
-
-
-def _weights(encoding: Encoding, q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, dropout: float) -> Tensor:
-    parts = encoding.parts if isinstance(encoding, Compose) else [encoding]
-    length = q.shape[2]
-    if any(type(part).attend is not Encoding.attend for part in parts):
-        one_hot = torch.eye(length, dtype=q.dtype, device=q.device).expand(*q.shape[:2], -1, -1)
-        return encoding.attend(q, k, one_hot, causal=causal, dropout=dropout, bias=bias)
-    scores = (q * q.shape[-1] ** -0.5 @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
-    for part in parts:
-        if isinstance(part, RelativeBias):
-            scores = scores + part.bias(length, length, dtype=scores.dtype, device=q.device)
-    if bias is not None:
-        scores = scores + bias
-    if causal:
-        scores = scores + torch.full((length, length), -math.inf, device=q.device).triu(1)
-    is_blind = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
-    return torch.dropout(weights.to(q.dtype), dropout, True)
+    if query.shape != key.shape:
+        raise ValueError(message)
+    are_equal = ((query == key) | (query.isnan() & key.isnan())).all()
+    if not (all_true(are_equal, message) if torch.compiler.is_compiling() else are_equal):
+        raise ValueError(message)
