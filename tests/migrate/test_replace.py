@@ -1,6 +1,8 @@
 import copy
 import io
 import itertools
+import time
+import types
 
 import pytest
 import torch
@@ -154,6 +156,95 @@ def test_what_would_differ_later_is_refused_later():
     replaced(model)
     with pytest.raises(ValueError, match="negative"):
         model.module(torch.tensor([[-1]]))
+
+
+SHIFT = 0
+SETTINGS = types.SimpleNamespace(shift=0)
+
+
+def shifted(self, x, by):
+    return x + self.pe[:, by : by + x.size(1)]
+
+
+class Inherits(pasted.Buffered):
+    def forward(self, x):
+        return self.rows(x)
+
+    def rows(self, x):
+        return shifted(self, x, 0 if self.step is None else self.step)
+
+
+class Child(Inherits):
+    def rows(self, x):
+        return super().rows(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "before", "after"),
+    [
+        (Child, None, 5),
+        (lambda: pasted.variant(lambda self, x: shifted(self, x, 5 * (self.step == "decode"))), "prefill", "decode"),
+        (lambda: pasted.variant(lambda self, x: shifted(self, x, 5 * (self.step > 9))), 0, 10),
+        (lambda: pasted.variant(lambda self, x: shifted(self, x, 5 * (self.step and not x.ndim))), False, True),
+        (lambda: pasted.variant(lambda self, x: shifted(self, x, getattr(self, "step", 0))), ..., 5),
+        (lambda: pasted.variant(lambda self, x: shifted(self, x, self.step)), torch.tensor(0), torch.tensor(5)),
+    ],
+)
+def test_no_attribute_that_the_module_read_can_be_set(make, before, after):
+    model = Model(make())
+    if before is not ...:
+        model.module.step = before
+    replaced(model)
+    with pytest.raises(AttributeError, match="the replaced module read step"):
+        model.module.step = after
+
+
+def test_an_edited_table_or_global_is_noticed(monkeypatch):
+    model = Model(pasted.variant(lambda self, x: shifted(self, x, SHIFT)))
+    replaced(model)
+    model.module.pe.data.zero_()
+    with pytest.raises(RuntimeError, match="the replaced module read pe"):
+        model(tokens())
+    monkeypatch.setitem(globals(), "SHIFT", 5)
+    with pytest.raises(RuntimeError, match=r"test_replace\.SHIFT"):
+        model(tokens())
+
+
+@pytest.mark.parametrize("name", ["SETTINGS", "config", "options", "shift"])
+def test_a_module_that_reads_shared_state_stays(name):
+    forward = {
+        "SETTINGS": lambda self, x: shifted(self, x, SETTINGS.shift),
+        "config": lambda self, x: shifted(self, x, self.config.shift),
+        "options": lambda self, x: shifted(self, x, self.options.get("by", 0)),
+        "shift": lambda self, x: shifted(self, x, self.shift),
+    }[name]
+    model = Model(pasted.variant(forward))
+    model.module.config, model.module.options = types.SimpleNamespace(shift=0), {}
+    type(model.module).shift = 0 if name == "shift" else None
+    audit = posenc.replace(model, (tokens(),))
+    assert audit.replaced == ()
+    assert f"It reads {name}, which could change" in audit.findings[0].notes[0]
+
+
+def test_a_dropout_of_zero_can_be_raised():
+    model = Model(Stored(dropout=0.0))
+    original, _ = replaced(model)
+    assert original.module.drop.p == 0
+    for dropout in (model.module.dropout, original.module.drop):
+        dropout.p = 0.3
+    assert_same_model(model, original, tokens())
+
+
+@pytest.mark.parametrize("last", [1023, 9999])
+def test_a_slow_module_that_clamps_is_not_replaced(last, monkeypatch):
+    seconds = itertools.count()
+    for clock in ("perf_counter", "monotonic", "time"):
+        monkeypatch.setattr(time, clock, lambda: 100.0 * next(seconds))
+    clamped = {
+        1023: lambda self, x: x + pasted.waves(torch.arange(x.size(1)).clamp(max=1023)),
+        9999: lambda self, x: x + pasted.waves(torch.arange(x.size(1)).clamp(max=9999)),
+    }
+    assert posenc.replace(Model(pasted.variant(clamped[last])), (tokens(),)).replaced == ()
 
 
 def test_a_shared_module_its_hooks_and_its_mode_carry_over():

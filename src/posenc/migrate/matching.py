@@ -1,6 +1,5 @@
 """Completing a replacement, and trying it against the module in every way that the two could differ."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +10,12 @@ from posenc import Sinusoidal
 from posenc._stored_tables import first_mismatch, rounding_of
 from posenc.migrate.form import Form, Role
 from posenc.migrate.probing import Layout, Probe, Unexplained
+from posenc.migrate.reading import is_constant
 from posenc.migrate.recording import Call
 from posenc.migrate.replacement import Replacement, StoredTensor
 from posenc.migrate.sandbox import all_tensors, cloned, tensors_in
 
 _TRAINING_CALLS = 40
-_PLAIN_VALUES = (bool, int, float, str, type(None), torch.device, torch.dtype)
 
 
 def replacement(
@@ -30,6 +29,8 @@ def replacement(
     trial.find_negatives()
     trial.check_behaviour()
     trial.find_ranks()
+    if probe.reads.unseen:
+        raise Unexplained(f"it reads {probe.reads.unseen[0]}, which could change without a replacement seeing it")
     _inherit(probe, layout, trial.ours)
     return trial.ours
 
@@ -37,7 +38,13 @@ def replacement(
 def with_dropout(probe: Probe, layout: Layout, form: Form) -> tuple[Form, float]:
     """In training, dropout zeroes some values and scales the rest by 1 / (1 − rate)."""
     call = probe.call(_random(probe, layout, layout.shape))
-    calm, noisy = (tensors_in(probe.run(call, training=training)) for training in (False, True))
+    calm = tensors_in(probe.run(call))
+    # A dropout of 0 may be raised later, so see where it would act. The sandbox sets it back.
+    dropouts = [child for child in probe.module.modules() if isinstance(child, nn.Dropout)]
+    is_idle = len(dropouts) == 1 and dropouts[0].p == 0 and _same(calm, tensors_in(probe.run(call, training=True)))
+    if is_idle:
+        dropouts[0].p = 0.5
+    noisy = tensors_in(probe.run(call, training=True))
     if [x.shape for x in calm] != [x.shape for x in noisy]:
         raise Unexplained("it does something else in training mode")
     dropped = [not torch.equal(a, b) for a, b in zip(calm, noisy, strict=True)]
@@ -50,7 +57,11 @@ def with_dropout(probe: Probe, layout: Layout, form: Form) -> tuple[Form, float]
     if not 0 < rate <= 1:
         raise Unexplained("it does more than dropout in training mode")
     outputs = (output._replace(dropout=flag) for output, flag in zip(form.outputs, dropped, strict=True))
-    return form._replace(outputs=tuple(outputs)), rate
+    return form._replace(outputs=tuple(outputs)), 0.0 if is_idle else rate
+
+
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
 def is_linear(probe: Probe, layout: Layout) -> bool:
@@ -217,7 +228,7 @@ class _Trial:
                 return False
             # Dropout of whole tokens or channels is the same all along some axis.
             varies = ((dropped != dropped.narrow(n, 0, 1)).any() for n, size in enumerate(dropped.shape) if size > 1)
-            if output.dropout and keep > 0 and not all(varies):
+            if output.dropout and 0 < keep < 1 and not all(varies):
                 return False
         return True
 
@@ -262,26 +273,12 @@ def _inherit(probe: Probe, layout: Layout, ours: Replacement) -> None:
         else:
             ours._stored[key] = stored._replace(values=cloned(tensor).cpu(), matters=_matters(probe, layout, tensor))
     for name, value in vars(module).items():
-        if isinstance(value, _PLAIN_VALUES) and not hasattr(ours, name):
+        if is_constant(value) and not hasattr(ours, name):
             setattr(ours, name, value)
-            ours._fixed |= {name} if _reads(probe, layout, name) else set()
+    ours._fixed = probe.reads.attributes - {"training", "dropout"}
+    ours._variables = probe.reads.variables
     ours.train(module.training)
     ours.dropout.train(next((child for child in module.modules() if isinstance(child, nn.Dropout)), module).training)
-
-
-def _reads(probe: Probe, layout: Layout, name: str) -> bool:
-    """Whether the result depends on a numeric attribute, such as an offset that the model may set later."""
-    value, first = getattr(probe.module, name), _random(probe, layout, layout.shape)
-    if not isinstance(value, (int, float)):
-        return False
-    before, call = probe.outputs(first), probe.call(first)
-    with probe.sandbox.run(probe.devices), contextlib.suppress(Exception):
-        setattr(probe.module, name, not value if isinstance(value, bool) else value + 1)
-        after = tensors_in(probe.module.forward(*cloned(call.args), **call.kwargs))
-        return not all(
-            torch.equal(a, b.transpose(0, 1) if probe.swaps_axes else b) for a, b in zip(before, after, strict=True)
-        )
-    return True
 
 
 def _matters(probe: Probe, layout: Layout, tensor: Tensor) -> bool:

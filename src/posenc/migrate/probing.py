@@ -1,7 +1,6 @@
 """Calling one module on made-up input, to learn what it is given and how its results are laid out."""
 
 import inspect
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from posenc.migrate.form import REQUIRED, Argument, Axis, Form, Output, Role
+from posenc.migrate.reading import Reads
 from posenc.migrate.recording import Call
 from posenc.migrate.sandbox import Sandbox, all_tensors, cloned, tensors_in
 
@@ -16,7 +16,7 @@ from posenc.migrate.sandbox import Sandbox, all_tensors, cloned, tensors_in
 _SIZES = (5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)
 _LONG = 8192  # how far a module that shows no limit is followed
 _MOST_VALUES = 2**26
-_SLOW_SECONDS = 0.25  # some modules fill their table in Python loops at every call
+_LONGEST_LITERAL = 2**16  # a larger number in the code is taken for a base, and not for a limit
 
 
 class Unexplained(Exception):
@@ -34,6 +34,7 @@ class Probe:
         self.devices = {tensor.device for tensor in tensors_in(calls)}
         self.swaps_axes = False  # if so, results are swapped back before anything reads them
         self.numbers = [value for value in vars(module).values() if type(value) is int]
+        self.reads = Reads(module)
 
     def named(self, call: Call) -> dict[str, Any]:
         given = dict(zip(self.defaults, call.args, strict=False)) | call.kwargs
@@ -122,17 +123,19 @@ class Layout:
         assert best is not None
         shape = self.narrow_shape()
         stored = {size for tensor in all_tensors(self.probe.module).values() for size in tensor.shape}
-        hints = {n + extra for n in stored | set(self.probe.numbers) for extra in (0, 1)}
+        literals = {n for n in self.probe.reads.numbers if n <= _LONGEST_LITERAL}
+        hints = {n + extra for n in stored | set(self.probe.numbers) | literals for extra in (0, 1, 2)}
+        powers = {2**n for n in range(_LONG.bit_length())}
+        lengths = sorted(n for n in hints | powers if good < n <= _MOST_VALUES // best.shape[1])
+        # The longest comes first, since some modules fill their table in Python loops at every call.
+        if lengths and (table := self.table(lengths[-1], shape)) is not None:
+            return table, None
         bad = None
-        for length in sorted(hints | {2**n for n in range(_LONG.bit_length())}):
-            if good < length <= _MOST_VALUES // best.shape[1]:
-                started, table = time.perf_counter(), self.table(length, shape)
-                if table is None:
-                    bad = length
-                    break
-                good, best = length, table
-                if time.perf_counter() - started > _SLOW_SECONDS and good >= max(stored, default=0) + 1:
-                    break
+        for length in lengths:
+            if (table := self.table(length, shape)) is None:
+                bad = length
+                break
+            good, best = length, table
         while bad is not None and bad - good > 1:
             middle = (good + bad) // 2
             table = self.table(middle, shape)

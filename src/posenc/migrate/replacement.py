@@ -1,5 +1,7 @@
 """The module that takes a pasted one's place."""
 
+import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from posenc import Sinusoidal, checks
 from posenc._ops.torch_compat import all_true
 from posenc._stored_tables import TableMismatchError, first_mismatch, rounding_of
 from posenc.migrate.form import REQUIRED, Axis, Form, Output
+from posenc.migrate.reading import is_constant
 
 _NEGATIVE = "a position is negative, and the replaced module wrapped or clamped those; do that before the call"
 
@@ -28,6 +31,7 @@ class Replacement(nn.Module):
     """An exact `Sinusoidal` that is called as a pasted module was, and returns what it did. `posenc.replace` makes it.
 
     It has no length limit. The old module's plain attributes are still there, and its table is made when it is read.
+    Changing anything that the old module read raises an error.
 
     Attributes:
         sinusoid: the formula, with the input scale.
@@ -35,17 +39,21 @@ class Replacement(nn.Module):
         save_table: whether `state_dict()` holds the old module's entries.
     """
 
+    #: The global constants that the old module read, by the name of their Python module and their own.
+    _variables: Mapping[tuple[str, str], Any] = {}
+
     def __init__(self, sinusoid: Sinusoidal, form: Form, dropout: float = 0.0) -> None:
         super().__init__()
         self.sinusoid, self.dropout = sinusoid, nn.Dropout(dropout)
         self.save_table = False
         self._form = form
-        self._fixed: set[str] = set()  # copied attributes on which the old module's result depended
+        self._fixed: set[str] = set()  # the attributes that the old module read
         self._stored: dict[str, StoredTensor] = {}
         self.register_load_state_dict_pre_hook(_check_stored)  # type: ignore[no-untyped-call]
         self.register_state_dict_post_hook(_write_stored)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_unchanged()
         given = self._by_role(args, kwargs)
         outputs = [self._output(output, given) for output in self._form.outputs]
         if self._form.container is None:
@@ -58,13 +66,32 @@ class Replacement(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_stored", ()):
-            return self._stored_tensor(name)
+            tensor = self._stored_tensor(name).clone()
+            if not torch.compiler.is_compiling():
+                self._check_unchanged()
+                vars(self)["_lent"] = name, tensor, tensor.clone()
+            return tensor
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_fixed", ()) and value != getattr(self, name):
-            raise AttributeError(f"the replaced module read {name}, and its replacement does not, so it cannot change")
+        is_read = name in vars(self).get("_fixed", ()) or name in vars(self).get("_stored", ())
+        if is_read and not (is_constant(value) and value == vars(self).get(name)):
+            raise AttributeError(_cannot_change(name))
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_lent"}
+
+    def _check_unchanged(self) -> None:
+        for (home, name), value in self._variables.items():
+            now = getattr(sys.modules.get(home), name, value)
+            if not (is_constant(now) and now == value):
+                raise RuntimeError(_cannot_change(f"{home}.{name}"))
+        if not torch.compiler.is_compiling() and (lent := vars(self).pop("_lent", None)):
+            name, tensor, copy = lent  # the table that was last read, which may have been edited in place
+            if not torch.equal(tensor.nan_to_num(), copy.nan_to_num()):
+                raise RuntimeError(_cannot_change(name))
 
     def _by_role(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         arguments = self._form.arguments
@@ -172,6 +199,10 @@ class Replacement(nn.Module):
         rounding = max(torch.finfo(rounding_of(values)).eps for values in (old, new))
         drift = max(stored.shape, default=1) * 2.0**-22 if len(stored.shape) > 1 else 2.0**-22
         return None if torch.allclose(new, old, rounding, drift) else "its values differ from the replaced module's"
+
+
+def _cannot_change(name: str) -> str:
+    return f"the replaced module read {name}, and its replacement does not, so it cannot change; set it before replace"
 
 
 def _check_stored(module: Replacement, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
