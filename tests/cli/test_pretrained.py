@@ -86,10 +86,17 @@ def test_a_plot_is_not_written_over(cli, text, tmp_path):
 def test_extend(cli, saved, tmp_path):
     status, out, err = cli("extend", model := saved("llama"), "--length", 64, "-o", tmp_path / "out")
     assert (status, err) == (0, "")
-    assert "from 16 to 64 tokens, by yarn" in out
-    assert "scaling=posenc.scaling.YaRN(factor=4.0, original_length=16)" in out
+    assert "from 16 to 64 tokens, by rerope" in out
+    assert "window=8, trained_length=16, capped_from=16)" in out
+    assert "compared  the output on 16 tokens is identical to the source's" in out
     assert "reloaded as LlamaForCausalLM and run on 64 tokens" in out
     assert "has not been run" in cli("extend", model, "--length", 64, "-o", tmp_path / "unchecked", "--no-check")[1]
+
+
+def test_extend_asks_for_a_method(cli, saved, tmp_path):
+    status, out, err = cli("extend", saved("gpt2"), "--length", 64, "-o", tmp_path / "out")
+    assert (status, out, (tmp_path / "out").exists()) == (1, "", False)
+    assert "Give --method one of these. interpolate: every position moves" in err
 
 
 def test_extend_an_image_model_as_json(cli, saved, tmp_path):

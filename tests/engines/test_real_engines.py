@@ -15,7 +15,7 @@ from tests.engines import small, worker
 pytestmark = pytest.mark.engines
 
 ENVIRONMENTS = {"transformers-4": "transformers-4", "llama.cpp": "transformers-4", "mlx-lm": "mlx-lm"}
-METHODS = ("extrapolate", "yarn", "linear", "ntk", "dynamic", "llama3", "interpolate", "append")
+METHODS = ("extrapolate", "yarn", "linear", "ntk", "dynamic", "llama3", "interpolate", "append", "repeat")
 #: In the loss of any one token. The engines approximate GELU in their own ways, which alone makes 0.002.
 SAME, DIFFERENT = 0.005, 0.05
 #: Their rows were read from the source: the engine cannot load a small random model of the type, or give its losses.
@@ -98,6 +98,17 @@ def test_small_model(engine, model_type, run, tmp_path):
             assert apart > DIFFERENT, done.method
         if flags := flags_of(verdict):
             assert distance(run(engine, done.output, inputs, *flags), ours) < SAME, done.method
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "qwen2", "gemma3_text"])
+@pytest.mark.parametrize("engine", ENVIRONMENTS)
+def test_an_engine_refuses_a_method_that_only_posenc_applies(engine, model_type, run, tmp_path):
+    small.save(tmp_path / "source", model_type)
+    inputs = small.inputs(tmp_path / "source")
+    assert not isinstance(run(engine, tmp_path / "source", inputs), str)
+    done = extend(tmp_path / "source", tmp_path / "out", length=small.LENGTH, check=False)
+    assert (done.method, verdict_of(done, engine).honoured) == ("rerope", False)
+    assert "posenc" in run(engine, done.output, inputs).lower()
 
 
 @pytest.mark.parametrize(

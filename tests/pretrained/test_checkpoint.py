@@ -115,12 +115,12 @@ def test_a_folder_is_read_without_the_hubs_libraries(source):
 def test_a_byte_order_mark_in_the_config_changes_no_result(encoding, source, tmp_path, out):
     (source / "generation_config.json").unlink()  # transformers then turns to config.json
     expected = scores(source)
-    extend(source, tmp_path / "plain", length=32, check=False)
+    extend(source, tmp_path / "plain", length=32, method="interpolate", check=False)
     config = source / "config.json"
     config.write_text(config.read_text(encoding="utf-8"), encoding=encoding)
 
     assert scores(source) == expected
-    extend(source, out, length=32)
+    extend(source, out, length=32, method="interpolate")
     assert (out / "config.json").read_bytes() == (tmp_path / "plain/config.json").read_bytes()
 
 
@@ -128,7 +128,7 @@ def test_an_adapter_is_neither_dropped_nor_applied_by_chance(source, out):
     tiny.edit(source, "adapter_config.json", peft_type="LORA")
     assert inspect(source).parts[0].length == tiny.LENGTH
     with pytest.raises(ValueError, match="holds an adapter beside the model.*merge_and_unload"):
-        extend(source, out, length=32, check=False)
+        extend(source, out, length=32, method="interpolate", check=False)
     with pytest.raises(ValueError, match="holds an adapter"):
         scores(source)
     (source / "config.json").unlink()
@@ -143,7 +143,7 @@ def test_a_dangling_link_stops_extend_but_not_inspect(file, source, out):
     dangle(source / file)
     assert inspect(source).parts[0].length == tiny.LENGTH
     with pytest.raises(FileNotFoundError, match=f"{file} of .* is a link to ../blobs/gone, which does not exist"):
-        extend(source, out, length=32, check=False)
+        extend(source, out, length=32, method="interpolate", check=False)
     assert not out.exists()
 
 
@@ -157,7 +157,7 @@ def test_a_dangling_link_that_inspect_needs(file, source):
 def test_a_dangling_link_that_is_not_needed(source, out):
     expected = scores(source)
     dangle(source / "pytorch_model.bin")
-    assert extend(source, out, length=32, check=False).left_out == ["pytorch_model.bin"]
+    assert extend(source, out, length=32, method="interpolate", check=False).left_out == ["pytorch_model.bin"]
     for file in ("README.md", "all_results.json", "modules.json"):
         dangle(source / file)
     assert scores(source) == expected

@@ -159,7 +159,7 @@ def test_a_model_written_for_vllm_is_the_same_in_transformers(source, out, tmp_p
     assert [verdict.engine for verdict in plain.engines if not verdict.honoured] == ["vllm", "sglang"]
     assert [verdict.engine for verdict in done.engines if not verdict.honoured] == ["llama.cpp"]
     assert (tiny.read(out)[LIMIT], tiny.read(out, "tokenizer_config.json")["model_max_length"]) == (16, 40)
-    assert done.notes[:1] == ["max_position_embeddings is written as 16, since vllm multiplies it by the factor"]
+    assert done.notes[1:2] == ["max_position_embeddings is written as 16, since vllm multiplies it by the factor"]
     assert_close(tiny.reload(out)(tiny.ids(40))[0], tiny.reload(plain.output)(tiny.ids(40))[0], atol=0, rtol=0)
 
 
@@ -174,7 +174,8 @@ def test_a_model_written_for_vllm_is_the_same_in_transformers(source, out, tmp_p
 )
 def test_a_refusal_writes_nothing(model_type, engine, message, cli, source, out, tmp_path):
     tiny.save(source, model_type)
-    status, _, error = cli("extend", source, "--length", 40, "-o", out, "--for", engine)
+    method = "append" if model_type == "opt" else "yarn"
+    status, _, error = cli("extend", source, "--length", 40, "-o", out, "--for", engine, "--method", method)
     assert status == 1
     assert message in error
     assert list(tmp_path.iterdir()) == [source]
@@ -182,7 +183,8 @@ def test_a_refusal_writes_nothing(model_type, engine, message, cli, source, out,
 
 @pytest.mark.parametrize("model_type", [name for name in tiny.ROTARY if name != "gptj"])
 def test_the_method_that_a_refusal_names_is_accepted(model_type, source, tmp_path):
-    tiny.save(source, model_type)
+    yarn = {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 8, "truncate": False}
+    tiny.save(source, model_type, **({"rope_parameters": yarn} if model_type == "gpt_oss" else {}))
     options = {"length": 40, "trained_length": tiny.LENGTH, "replace_scaling": True, "check": False}
     for engine in engines.ENGINES:
         try:
@@ -196,11 +198,12 @@ def test_the_method_that_a_refusal_names_is_accepted(model_type, source, tmp_pat
 
 def test_the_command_reports_each_engine(cli, source, out, tmp_path):
     tiny.save(source, "gpt_neox")
-    lines = [" ".join(line.split()) for line in cli("extend", source, "--length", 40, "-o", out)[1].splitlines()]
+    extend_by_yarn = "extend", source, "--length", 40, "--method", "yarn"
+    lines = [" ".join(line.split()) for line in cli(*extend_by_yarn, "-o", out)[1].splitlines()]
     assert "vllm 0.35.0 yes" in lines
     assert "sglang 1.0.1 not known gpt_neox was not checked there" in lines
     assert "mlx-lm 0.32.2 no does not apply yarn to gpt_neox" in lines
-    done = json.loads(cli("extend", source, "--length", 40, "-o", tmp_path / "again", "--json", "--no-check")[1])
+    done = json.loads(cli(*extend_by_yarn, "-o", tmp_path / "again", "--json", "--no-check")[1])
     assert [verdict["honoured"] for verdict in done["engines"]] == [True, True, True, None, False, False]
 
 
@@ -230,7 +233,7 @@ def test_the_keys_that_transformers_4_counts(model_type, keys, source, out):
 def test_a_new_factor_for_gpt_oss_keeps_the_shape_of_its_yarn(source, out):
     rule = {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 8, "truncate": False, "beta_fast": 4.0}
     tiny.save(source, "gpt_oss", rope_parameters=rule)
-    extend(source, out, length=40, replace_scaling=True, check=False)
+    extend(source, out, length=40, method="yarn", replace_scaling=True, check=False)
     assert tiny.read(out)["rope_scaling"] == rule | {"factor": 5.0, "beta_slow": 1.0}
 
 
@@ -246,5 +249,5 @@ def test_a_limit_written_for_vllm_is_read_back_as_it_was_meant(tmp_path):
     extend(tmp_path / "source", tmp_path / "linear", length=64, method="linear", engine="vllm", check=False)
     found = inspect(tmp_path / "linear")
     assert (found.parts[0].length, found.parts[0].trained_length, found.warnings) == (64, 16, [])
-    extend(tmp_path / "linear", tmp_path / "yarn", length=128, replace_scaling=True, check=False)
+    extend(tmp_path / "linear", tmp_path / "yarn", length=128, method="yarn", replace_scaling=True, check=False)
     assert inspect(tmp_path / "yarn").parts[0].encoding.scaling == posenc.scaling.YaRN(8, 16)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import posenc
 from posenc import scaling
 from posenc.pretrained import extend, extension, inspect, load, patch
+from posenc.pretrained.description import describe
 from posenc.pretrained.kinds import Change
 from tests.pretrained import tiny
 
@@ -45,6 +46,11 @@ def as_longrope(rule):
     return scaling.LongRoPE(short, long, tiny.LENGTH, factor=LONGER / tiny.LENGTH)
 
 
+def plain_method(folder):
+    """One that plain transformers loads."""
+    return extension.methods.methods_for(describe(tiny.read(folder)))[0]
+
+
 def weights(folder):
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
@@ -54,7 +60,7 @@ def test_every_text_family_runs_longer_with_its_other_weights_untouched(model_ty
     oss = {"rope_parameters": {"rope_type": "default"}} if model_type == "gpt_oss" else {}
     tiny.save(source, model_type, dtype=torch.bfloat16, **oss)
     before = contents(source)
-    done = extend(source, out, length=LONGER)
+    done = extend(source, out, length=LONGER, method=plain_method(source))
 
     assert f"run on {LONGER} tokens" in done.proof
     assert contents(source) == before
@@ -101,7 +107,7 @@ def test_an_existing_rule_is_replaced_only_on_request(source, out, tmp_path):
     }
     tiny.save(source, "llama", rope_parameters=rule)
     with pytest.raises(ValueError, match="already scales its positions by YaRN.*replace_scaling=True"):
-        extend(source, out, length=LONGER)
+        extend(source, out, length=LONGER, method="yarn")
     done = extend(source, out, length=LONGER, method="linear", replace_scaling=True)
     assert repr(load(out)) == repr(posenc.Rotary(16, base=300, scaling=scaling.Linear(5)))
     assert done.notes[0] == "the model's own YaRN rule is replaced by one that scales from 8 tokens"
@@ -124,13 +130,13 @@ def test_extrapolating_may_not_move_a_rule(source, out):
 
 def test_trained_length_overrules_the_config(source, out):
     tiny.save(source, "llama")
-    extend(source, out, length=LONGER, trained_length=10)
+    extend(source, out, length=LONGER, method="yarn", trained_length=10)
     assert load(out).scaling == scaling.YaRN(4, 10)
 
 
 def test_a_nested_language_model(source, out):
     tiny.save_gemma3(source)
-    assert "Gemma3ForConditionalGeneration" in extend(source, out, length=LONGER).proof
+    assert "Gemma3ForConditionalGeneration" in extend(source, out, length=LONGER, method="yarn").proof
     assert load(out, layer_type="full_attention").scaling == RULES["yarn"]
     assert load(out, layer_type="sliding_attention").scaling is None
 
@@ -150,7 +156,8 @@ def test_a_nested_language_model(source, out):
 )
 def test_other_heads(model_type, name, source, out):
     getattr(transformers, name)(tiny.build(model_type).config).save_pretrained(source)
-    assert extend(source, out, length=LONGER).proof.startswith(f"reloaded as {name} and run on {LONGER} tokens; its")
+    done = extend(source, out, length=LONGER, method=plain_method(source))
+    assert done.proof.startswith(f"reloaded as {name} and run on {LONGER} tokens; its")
 
 
 def test_an_audio_encoder_can_be_inspected_but_not_extended(source, out):
@@ -163,7 +170,7 @@ def test_an_audio_encoder_can_be_inspected_but_not_extended(source, out):
 @pytest.mark.parametrize(("model_type", "reserved"), [("gpt2", 0), ("roberta", 2), ("opt", 2)])
 def test_tables_are_stretched_with_their_reserved_rows_kept(model_type, reserved, source, out):
     tiny.save(source, model_type)
-    extend(source, out, length=LONGER, check=False)
+    extend(source, out, length=LONGER, method="interpolate", check=False)
     old, new = load(source).weight, load(out).weight
     assert torch.equal(new[:reserved], old[:reserved])
     assert_close(new[reserved:], F.interpolate(old[reserved:].T[None], LONGER, mode="linear", align_corners=True)[0].T)
@@ -186,7 +193,7 @@ def test_a_stored_sinusoid_is_continued(source, out):
 
 def test_only_the_shard_with_the_table_is_rewritten(source, out):
     tiny.save(source, "gpt2", shard="10KB")
-    done = extend(source, out, length=LONGER)
+    done = extend(source, out, length=LONGER, method="interpolate")
     index = tiny.read(out, "model.safetensors.index.json")
     assert [file for file in done.changed if file.endswith(".safetensors")] == [
         index["weight_map"]["transformer.wpe.weight"]
@@ -209,7 +216,7 @@ def test_every_other_limit_moves(source, out):
         (source / folder).mkdir()
         tiny.edit(source / folder, size=1)
 
-    assert extend(source, out, length=LONGER).left_out == ["checkpoint-500/config.json"]
+    assert extend(source, out, length=LONGER, method="interpolate").left_out == ["checkpoint-500/config.json"]
     assert len(transformers.AutoTokenizer.from_pretrained(out)(tiny.TEXT, truncation=True).input_ids) == LONGER
     batch = Tokenizer.from_file(str(out / "tokenizer.json")).encode_batch([tiny.TEXT, "w1"])
     assert [len(encoded) for encoded in batch] == [LONGER, LONGER]
@@ -256,6 +263,9 @@ def test_image_processors_keep_their_share_of_the_picture(before, after, source,
         ("gpt2", {"length": 32, "method": "yarn"}, "does not apply to gpt2; choose from interpolate, append"),
         ("gpt2", {"length": 32, "trained_length": 8}, "leave trained_length= out"),
         ("gpt2", {"length": 32, "device": "abacus"}, "cannot use device=abacus"),
+        ("gpt2", {"length": 10**9, "method": "append"}, "length must be at most 16,777,216"),
+        ("vit", {"image_size": 2**20}, "a table of 68,719,476,736 x 48 is over the limit"),
+        ("llama", {"length": 32, "replace_scaling": True}, "needs method= the rule"),
         ("gptj", {"length": 32, "method": "yarn"}, "choose from extrapolate"),
         ("vit", {"length": 32}, "takes images, so give image_size="),
         ("vit", {"image_size": 30}, "4-pixel patches; try 28 or 32"),
@@ -268,17 +278,23 @@ def test_bad_requests(model_type, options, message, source, out):
     assert list(out.parent.iterdir()) == [source]
 
 
+def test_a_table_over_the_limit_is_refused_at_once(source, out):
+    tiny.save(source, "gpt2", n_embd=96)
+    with pytest.raises(ValueError, match="a table of 16,000,000 x 96 is over the limit"):
+        extend(source, out, length=16_000_000, method="interpolate")
+
+
 def test_nothing_that_exists_is_changed(source, out):
     tiny.save(source, "gpt2")
     out.mkdir()
     for taken in (out, source):
         with pytest.raises(FileExistsError, match="already exists"):
-            extend(source, taken, length=LONGER)
+            extend(source, taken, length=LONGER, method="interpolate")
     with pytest.raises(ValueError, match="inside the source"):
-        extend(source, source / "longer", length=LONGER)
+        extend(source, source / "longer", length=LONGER, method="interpolate")
     out.rmdir()
     with pytest.raises(FileExistsError):
-        extend(source, out, length=LONGER, report=lambda *_: out.mkdir(exist_ok=True))
+        extend(source, out, length=LONGER, method="interpolate", report=lambda *_: out.mkdir(exist_ok=True))
     assert sorted(out.parent.iterdir()) == [out, source]
     assert not list(out.iterdir())
 
@@ -291,7 +307,7 @@ def test_an_interruption_leaves_nothing(stage, source, out):
 
     tiny.save(source, "gpt2")
     with pytest.raises(KeyboardInterrupt):
-        extend(source, out, length=LONGER, report=report)
+        extend(source, out, length=LONGER, method="interpolate", report=report)
     assert list(out.parent.iterdir()) == [source]
 
 
@@ -299,7 +315,7 @@ def test_a_result_that_does_not_run_is_not_kept(source, out):
     tiny.save(source, "gpt2")
     save_file(weights(source) | {"transformer.ln_f.bias": torch.full((48,), torch.nan)}, source / "model.safetensors")
     with pytest.raises(ValueError, match="NaN or infinity on 40 tokens, so nothing was written"):
-        extend(source, out, length=LONGER)
+        extend(source, out, length=LONGER, method="interpolate")
     assert list(out.parent.iterdir()) == [source]
 
 
@@ -308,7 +324,7 @@ def test_the_proof_catches_a_rule_that_transformers_passes_over(source, out, mon
     rules = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS
     monkeypatch.setitem(rules, "yarn", rules["linear"])
     with pytest.raises(ValueError, match="computes other frequencies"):
-        extend(source, out, length=LONGER)
+        extend(source, out, length=LONGER, method="yarn")
 
 
 def test_the_proof_catches_a_table_that_transformers_passes_over(source, out, monkeypatch):
@@ -317,14 +333,14 @@ def test_the_proof_catches_a_table_that_transformers_passes_over(source, out, mo
         transformers.GPT2LMHeadModel, "tie_weights", lambda model, **_: model.transformer.wpe.weight.data.zero_()
     )
     with pytest.raises(ValueError, match="does not use the values of transformer.wpe.weight, so nothing was written"):
-        extend(source, out, length=LONGER)
+        extend(source, out, length=LONGER, method="interpolate")
 
 
 def test_the_proof_catches_a_model_that_is_no_longer(source, out, monkeypatch):
     tiny.save(source, "roberta")
     monkeypatch.setattr(extension.methods, "lengthen", lambda model, config, *_: Change(config))
     with pytest.raises(ValueError, match="cannot run the result on 17 tokens"):
-        extend(source, out, length=tiny.LENGTH + 1)
+        extend(source, out, length=tiny.LENGTH + 1, method="interpolate")
 
 
 def test_a_truncated_file_is_not_copied(source, out):
@@ -339,5 +355,5 @@ def test_a_models_own_code_is_neither_run_nor_copied(source, out):
     tiny.save(source, "gpt2")
     (source / "custom.py").write_text("raise SystemExit('ran')")
     tiny.edit(source, auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
-    assert extend(source, out, length=LONGER).left_out == ["custom.py"]
+    assert extend(source, out, length=LONGER, method="interpolate").left_out == ["custom.py"]
     assert "auto_map" not in tiny.read(out)

@@ -118,7 +118,9 @@ def test_extend_downloads_no_pickle_and_no_code(hub, remote, tmp_path):
     for file in ("pytorch_model.bin", "modeling.py"):
         (remote / file).write_text("unread")
     tasks = []
-    done = extend("owner/model", tmp_path / "out", length=32, report=lambda *call: tasks.append(call))
+    done = extend(
+        "owner/model", tmp_path / "out", length=32, method="interpolate", report=lambda *call: tasks.append(call)
+    )
     assert done.left_out == ["modeling.py", "pytorch_model.bin"]
     assert not hub.downloads & set(done.left_out)
     size = (remote / "model.safetensors").stat().st_size
@@ -154,10 +156,10 @@ def test_without_a_network_the_cache_serves(hub, remote, tmp_path):
     with pytest.raises(ConnectionError, match="model.safetensors of owner/model is not in the cache"):
         load("owner/model")
     hub.is_down = False
-    extend("owner/model", tmp_path / "first", length=32, check=False)
+    extend("owner/model", tmp_path / "first", length=32, method="interpolate", check=False)
     hub.is_down = True
     assert torch.equal(load("owner/model").weight, table(remote))
-    notes = extend("owner/model", tmp_path / "second", length=32, check=False).notes
+    notes = extend("owner/model", tmp_path / "second", length=32, method="interpolate", check=False).notes
     assert any("only the files in its cache" in note for note in notes)
 
 

@@ -48,7 +48,7 @@ def limits(length):
 def test_each_limit_is_raised_and_reported(before, after, source, out):
     tiny.edit(source, SETTINGS, **before)
     assert any("sentence-transformers allows 8 tokens" in warning for warning in inspect(source).warnings)
-    extend(source, out, length=LONGER, check=False)
+    extend(source, out, length=LONGER, method="interpolate", check=False)
     assert tiny.read(out, SETTINGS) == after | {"max_seq_length": LONGER}
 
 
@@ -62,7 +62,7 @@ def test_sentence_transformers_takes_the_new_length(file, settings, library, sou
     library.SentenceTransformer(str(source)).save(str(saved), create_model_card=False)
     (saved / SETTINGS).rename(saved / file)
     tiny.edit(saved, file, **settings)
-    extend(saved, out, length=LONGER, check=False)
+    extend(saved, out, length=LONGER, method="interpolate", check=False)
     for folder, length in ((saved, 8), (out, LONGER)):
         model = library.SentenceTransformer(str(folder))
         assert (tokens(model, "query"), tokens(model, "document")) == (length, length)
@@ -74,7 +74,7 @@ def test_colbert_keeps_the_width_that_it_fills_queries_to(expands, query_length,
     file = "config_sentence_transformers.json"
     tiny.edit(source, file, document_length=8, query_length=6, do_query_expansion=expands)
     tiny.edit(source, "artifact.metadata", doc_maxlen=8, query_maxlen=6)
-    extend(source, out, length=LONGER, check=False)
+    extend(source, out, length=LONGER, method="interpolate", check=False)
     assert tiny.read(out, file) == {
         "document_length": LONGER,
         "query_length": query_length,
@@ -85,10 +85,10 @@ def test_colbert_keeps_the_width_that_it_fills_queries_to(expands, query_length,
 
 def test_settings_that_would_overrule_the_new_config(source, out):
     tiny.edit(source, SETTINGS, config_kwargs={"position_embedding_type": "absolute"})
-    assert extend(source, source.parent / "harmless", length=LONGER, check=False).after == LONGER
+    assert extend(source, source.parent / "harmless", length=LONGER, method="interpolate", check=False).after == LONGER
     tiny.edit(source, SETTINGS, config_kwargs={"max_position_embeddings": tiny.LENGTH})
     with pytest.raises(ValueError, match="config_kwargs in .* sets max_position_embeddings.*move it to config.json"):
-        extend(source, out, length=LONGER, check=False)
+        extend(source, out, length=LONGER, method="interpolate", check=False)
 
 
 def test_a_modules_folder_is_copied_at_every_depth(source, out):
@@ -99,9 +99,9 @@ def test_a_modules_folder_is_copied_at_every_depth(source, out):
         tiny.edit(router, "router_config.json")
     (deep / "pytorch_model.bin").write_text("unread")
     with pytest.raises(FileNotFoundError, match="but no 1_Router/query_0_Router/text_0_Dense/model.safetensors"):
-        extend(source, out, length=LONGER, check=False)
+        extend(source, out, length=LONGER, method="interpolate", check=False)
     (deep / "model.safetensors").write_text("weights")
-    left_out = extend(source, out, length=LONGER, check=False).left_out
+    left_out = extend(source, out, length=LONGER, method="interpolate", check=False).left_out
     assert left_out == [f"{deep.relative_to(source)}/pytorch_model.bin"]
     assert (out / deep.relative_to(source) / "model.safetensors").read_text() == "weights"
 
@@ -111,7 +111,7 @@ def test_a_second_transformer_would_stay_short(source, out):
     tiny.edit(source, "router_config.json", types={"query_0_Transformer": "Transformer"})
     tiny.save(source / "query_0_Transformer", "bert")
     with pytest.raises(ValueError, match="also runs the model in query_0_Transformer, which would keep its old size"):
-        extend(source, out, length=LONGER, check=False)
+        extend(source, out, length=LONGER, method="interpolate", check=False)
 
 
 @pytest.mark.slow

@@ -9,12 +9,14 @@ import transformers
 from torch.testing import assert_close
 
 import posenc
-from posenc.pretrained import extend, from_config, inspect, load_model, patch, unpatch
+from posenc.pretrained import extend, from_config, load_model, patch, unpatch
 from tests.pretrained import tiny
 
 METHODS = ["rerope", "self-extend", "window"]
 CAUSAL = [name for name in tiny.ROTARY if name in tiny.CAUSAL]
 LONG = 40
+UNSCALED = {"gpt_oss": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}}
+ORIGINAL = "original_max_position_embeddings"
 
 
 def run(model, ids, **options):
@@ -27,9 +29,12 @@ def by_definition(model, method, ids):
     rows = []
     for i in range(ids.shape[1]):
         j = torch.arange(i + 1)
-        far = {"rerope": 8 + 0 * j, "self-extend": i // 5 - j // 5 + 4 - 4 // 5, "window": i - j}[method]
-        distances = torch.where(i - j < (8 if method == "rerope" else 4), i - j, far)
-        mask = (i - j < tiny.LENGTH if method == "window" else j >= 0).long()
+        distances = {
+            "rerope": (i - j).clamp(max=8 if i >= tiny.LENGTH else i),
+            "self-extend": torch.where(i - j < 4, i - j, i // 5 - j // 5 + 4 - 4 // 5),
+            "window": (i - j).clamp(max=tiny.LENGTH),
+        }[method]
+        mask = ((i - j < tiny.LENGTH) | (j < 4) if method == "window" else j >= 0).long()
         sharpness = max(1, math.log(i + 1) / math.log(tiny.LENGTH)) if method == "rerope" else 1
         one = copy.deepcopy(model)
         for layer in (module for module in one.modules() if hasattr(module, "scaling")):
@@ -55,21 +60,73 @@ def test_logits_are_those_of_the_definition(model_type, implementation, method):
 
 
 @pytest.mark.parametrize("model_type", CAUSAL)
-def test_one_instance_changes_and_only_past_the_window(model_type):
-    model, ids = tiny.build(model_type), tiny.ids(tiny.LENGTH)
-    other, before, short = copy.deepcopy(model), run(model, ids), run(model, ids[:, :4])
+@pytest.mark.parametrize("method", ["rerope", "window"])
+def test_one_instance_changes_and_only_past_the_trained_length(model_type, method):
+    model, ids = tiny.build(model_type, **UNSCALED.get(model_type, {})), tiny.ids(LONG)
+    other, before = type(model)(model.config).eval(), run(model, ids[:, : tiny.LENGTH])  # it shares the config
+    other.load_state_dict(model.state_dict())
     config, keys = model.config.to_dict(), list(model.state_dict())
-    whole = run(patch(model, method="rerope", window=4), ids)
-    assert (whole - before)[:, 4:].abs().max() > 1e-3
-    assert_close(run(model, ids[:, :4]), short, atol=1e-5 if model_type == "gptj" else 0, rtol=0)
+    whole = run(patch(model, method=method, length=LONG), ids)
+    assert torch.equal(run(model, ids[:, : tiny.LENGTH]), before)
+    assert_close(whole[:, : tiny.LENGTH], before, atol=1e-4, rtol=0)
+    if model_type != "gptj":  # whose table ends there
+        assert (whole - run(other, ids))[:, tiny.LENGTH :].abs().max() > 1e-3
     with torch.no_grad():
         cache = model(input_ids=ids[:, :6], use_cache=True).cache
-    steps = [run(model, part, cache=cache) for part in ids[:, 6:].split(9, 1)]
+    steps = [run(model, part, cache=cache) for part in ids[:, 6:].split([9, 9, 1, 15], 1)]
     assert_close(torch.cat(steps, 1), whole[:, 6:], atol=1e-4, rtol=0)
-    assert (model.config.to_dict(), list(model.state_dict())) == (config, keys)
-    assert torch.equal(run(other, ids), before)
-    assert torch.equal(run(unpatch(model), ids), before)
+    assert (other.config.to_dict(), list(model.state_dict())) == (config, keys)
+    assert torch.equal(run(other, ids[:, : tiny.LENGTH]), before)
+    assert torch.equal(run(unpatch(model), ids[:, : tiny.LENGTH]), before)
+    assert (model.config.to_dict(), type(model.config)) == (config, type(other.config))
     assert [type(module) for module in model.modules()] == [type(module) for module in other.modules()]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, ORIGINAL: 8},
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 8},
+    ],
+)
+def test_a_model_with_a_rule_keeps_its_results_at_every_length_that_it_took(rule):
+    source, ids = tiny.build("llama", rope_parameters=rule), tiny.ids(60)
+    own = 32 if rule["rope_type"] == "dynamic" else 16
+    model = patch(copy.deepcopy(source), method="rerope", length=60)
+    whole = run(model, ids)
+    for length in (own, 5, own - 3):
+        assert torch.equal(run(model, ids[:, :length]), run(copy.deepcopy(source), ids[:, :length]))
+    assert_close(whole[:, :own], run(source, ids[:, :own]), atol=1e-4, rtol=0)
+    assert torch.equal(run(patch(model), ids), whole)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_short_input_in_a_long_padded_batch_or_cache_takes_the_models_own_path(implementation):
+    source, ids = tiny.build("llama", attn_implementation=implementation), tiny.ids(LONG)
+    model, mask = patch(copy.deepcopy(source), method="rerope"), (torch.arange(LONG) < 12).long()[None]
+    options = {"attention_mask": mask.flip(1), "position_ids": (mask.flip(1).cumsum(1) - 1).clamp(min=0)}
+    assert torch.equal(run(model, ids, **options), run(source, ids, **options))
+    caches = [transformers.StaticCache(each.config, max_cache_len=LONG) for each in (model, source)]
+    for part in ids[:, :12].split([9, 1, 2], 1):
+        assert torch.equal(run(model, part, cache=caches[0]), run(source, part, cache=caches[1]))
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(("options", "most"), [({"method": "self-extend", "length": 18}, 28), ({"leak": 2}, 24)])
+def test_input_past_what_the_settings_cover_is_refused(implementation, options, most):
+    model = patch(tiny.build("llama", attn_implementation=implementation), **{"method": "rerope"} | options)
+    assert run(model, tiny.ids(most)).isfinite().all()
+    with pytest.raises(ValueError, match=f"has {most + 1} tokens, but .* was set up for at most {most}"):
+        run(model, tiny.ids(most + 1))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_call_that_looks_both_ways_is_refused(method):
+    model, ids = patch(tiny.build("llama"), method=method, length=LONG), tiny.ids(LONG)
+    for options in {"is_causal": False}, {"attention_mask": torch.ones(1, 1, LONG, LONG, dtype=torch.bool)}:
+        with pytest.raises(ValueError, match="this call looks ahead too"):
+            run(model, ids, **options)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -127,6 +184,9 @@ def test_the_text_model_of_a_wrapper(tmp_path):
     ("model_type", "changes", "options", "message"),
     [
         ("modernbert", {}, {"method": "rerope"}, "rerope needs a causal language model"),
+        ("llama", {"is_causal": False}, {"method": "rerope"}, "this llama looks both ways"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, {"method": "window"}, "looks both ways"),
+        ("llama", {}, {"method": "self-extend", "group": 2, "length": 29}, "reach only 28 of length=29"),
         ("gpt2", {}, {"method": "rerope"}, "rerope needs a rotary model"),
         ("mistral", {"sliding_window": 8}, {"method": "rerope"}, "sees only a window"),
         ("llama", {}, {"method": "yarn"}, "unknown method 'yarn'"),
@@ -141,36 +201,14 @@ def test_refusals(model_type, changes, options, message):
         patch(tiny.build(model_type, **changes), **options)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_recorded_method_is_applied_only_by_load_model(method, tmp_path):
-    model, ids = tiny.save(tmp_path / "source", "llama"), tiny.ids(LONG)
-    tiny.edit(tmp_path / "source", "generation_config.json", max_new_tokens=7)
-    done = extend(tmp_path / "source", tmp_path / "out", length=LONG, method=method)
-    assert done.changed == ["config.json"]
-    assert f"40 tokens under {method}" in done.proof
-    assert not any(verdict.honoured for verdict in done.engines)
-    assert "as the original model, of 16 tokens" in done.notes[0]
-    assert f"records {method}" in inspect(tmp_path / "out").warnings[0]
-
-    plain = tiny.reload(tmp_path / "out")
-    assert plain.config.max_position_embeddings == tiny.LENGTH
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == tiny.LENGTH
-    assert torch.equal(run(plain, ids), run(model, ids))
-    loaded = load_model(tmp_path / "out")
-    assert loaded.generation_config.max_new_tokens == 7
-    assert torch.equal(run(loaded, ids), run(patch(model, method=method, length=LONG), ids))
-    loaded.save_pretrained(tmp_path / "saved")
-    assert torch.equal(run(load_model(tmp_path / "saved"), ids), run(loaded, ids))
-
-
 def test_the_report_builds_the_encoding_and_another_method_replaces_the_record(tmp_path):
     tiny.save(tmp_path / "source", "llama")
     done = extend(tmp_path / "source", tmp_path / "a", length=LONG, method="rerope", check=False)
-    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=8, trained_length=16)
+    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=8, trained_length=16, capped_from=16)
     assert repr(eval(done.encodings[""])) == repr(expected)
-    again = extend(tmp_path / "a", tmp_path / "b", length=LONG, check=False)
+    again = extend(tmp_path / "a", tmp_path / "b", length=LONG, method="yarn", check=False)
     assert "yarn replaces the rerope that the source records" in again.notes
-    assert "posenc" not in tiny.read(tmp_path / "b")
+    assert "posenc" not in (tmp_path / "b/config.json").read_text()
     assert torch.equal(*(run(load(tmp_path / "b"), tiny.ids(LONG)) for load in (load_model, tiny.reload)))
 
 
@@ -179,7 +217,7 @@ def test_the_report_builds_the_encoding_and_another_method_replaces_the_record(t
     [
         ("modernbert", {"method": "rerope"}, "needs a rotary model that is causal"),
         ("gpt2", {"method": "rerope"}, "needs a rotary model whose layers rotate"),
-        ("llama", {"method": "rerope", "engine": "vllm"}, "only load_model applies; use method='yarn'"),
+        ("llama", {"method": "rerope", "engine": "vllm"}, "only posenc applies; use method='yarn'"),
         ("llama", {"method": "best"}, "give text="),
         ("llama", {"method": "best", "text": tiny.TEXT, "samples": 0}, "samples"),
         ("bert", {"method": "best", "text": tiny.TEXT}, "needs a causal language model"),

@@ -49,7 +49,7 @@ def test_a_registered_type_serves_inside_another_and_in_a_checkpoint(tmp_path):
     assert from_config({"model_type": "llava", "text_config": {"model_type": "mine"}}).max_length == 1024
     tiny.save(tmp_path / "source", "gpt2")
     tiny.edit(tmp_path / "source", model_type="mine")
-    extend(tmp_path / "source", tmp_path / "out", length=40, check=False)
+    extend(tmp_path / "source", tmp_path / "out", length=40, method="interpolate", check=False)
     assert load(tmp_path / "out").max_length == 40
 
 

@@ -70,6 +70,20 @@ def test_pythia_at_twice_its_length():
     assert found.recommendation.method == "rerope"
 
 
+def test_pythia_extended_by_default_is_the_source_through_pipeline(tmp_path):
+    name = served("EleutherAI/pythia-70m")
+    extend(name, tmp_path / "out", length=2304, check=False)
+    generator = transformers.pipeline(
+        "text-generation", model=str(tmp_path / "out"), trust_remote_code=True, dtype="float32"
+    )
+    source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = generator.tokenizer(TEXT, truncation=True, return_tensors="pt").input_ids
+    assert ids.shape == (1, 2304)
+    with torch.no_grad():
+        ours, theirs = (model(ids[:, :2048], logits_to_keep=8).logits for model in (generator.model, source))
+    assert torch.equal(ours, theirs)
+
+
 def test_patched_smollm2_generates_the_same_tokens():
     name = served("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -83,8 +97,10 @@ def test_patched_smollm2_generates_the_same_tokens():
 def test_minilm_embeds_1000_tokens(tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    extend("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "out", length=1024)
+    name, short = "sentence-transformers/all-MiniLM-L6-v2", ["A kitten sat on the mat.", TEXT[:600]]
+    extend(name, tmp_path / "out", length=1024)
     model = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    assert (model.encode(short) == SentenceTransformer(name, device="cpu").encode(short)).all()
     text = "the cat " * 499
     assert len(model.encode(text, output_value="token_embeddings")) == 1000
     cats, kitten, taxes = model.encode([text, "A kitten.", "Income tax law."], convert_to_tensor=True)

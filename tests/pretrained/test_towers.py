@@ -158,7 +158,7 @@ def test_each_tower_gets_its_own_table_though_they_have_one_shape(clip):
 
 def test_extend_lengthens_the_text_tower_alone(clip, tmp_path):
     model, folder = clip
-    done = extend(folder, tmp_path / "out", length=40)
+    done = extend(folder, tmp_path / "out", length=40, method="interpolate")
     assert done.proof == "reloaded as CLIPModel and run on 40 tokens; its weights loaded, with the intended table"
     assert "only the text model is longer" in done.notes
     longer = transformers.CLIPModel.from_pretrained(tmp_path / "out")
@@ -198,7 +198,7 @@ def test_extend_lengthens_the_decoder_of_a_pair(kind, encoder, decoder, tmp_path
     halves = [transformers.AutoConfig.for_model(**tiny.raw(model_type)) for model_type in (encoder, decoder)]
     config = getattr(transformers, f"{kind}Config").from_encoder_decoder_configs(*halves)
     getattr(transformers, f"{kind}Model")(config).save_pretrained(tmp_path / "source")
-    assert "run on 64 tokens" in extend(tmp_path / "source", tmp_path / "out", length=64).proof
+    assert "run on 64 tokens" in extend(tmp_path / "source", tmp_path / "out", length=64, method="interpolate").proof
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").decoder.max_position_embeddings == 64
 
 

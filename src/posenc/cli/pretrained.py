@@ -22,8 +22,8 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a
 Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
 Samples = Annotated[int, typer.Option(help="Stretches of the text to plant needles in, if it has so many; 0 for none.")]
 _METHODS = (
-    "yarn, linear, ntk, dynamic, llama3, rerope, self-extend or window for a rotary model; "
-    "interpolate or append for a table; or extrapolate."
+    "rerope, self-extend, window, yarn, linear, ntk, dynamic or llama3 for a rotary model; "
+    "interpolate, append or repeat for a table; or extrapolate."
 )
 _ENGINES = "transformers, transformers-4, vllm, sglang, llama.cpp or mlx-lm."
 _HONOURED = {True: "yes", False: "no", None: "not known"}
@@ -126,7 +126,7 @@ def extend(
     length: Annotated[int | None, typer.Option(help="The new length in tokens.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The new side of an image in pixels.")] = None,
     method: Annotated[
-        str | None, typer.Option(help=f"{_METHODS} By default the first that applies; best needs --text.")
+        str | None, typer.Option(help=f"{_METHODS} The default leaves short text as it was; best needs --text.")
     ] = None,
     replace_scaling: Annotated[
         bool, typer.Option("--replace-scaling", help="Replace a scaling rule that the model already has.")
@@ -173,6 +173,8 @@ def extend(
         more = f" and {len(done.left_out) - 8} more" if len(done.left_out) > 8 else ""
         say(f"left out  {', '.join(done.left_out[:8])}{more}")
     say(f"checked   {done.proof or 'no: the result has not been run'}")
+    if done.difference is not None:
+        say(f"compared  {done.difference}")
     say()
     print_table(
         ("engine", "version", "honours it", ""),

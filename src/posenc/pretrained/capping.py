@@ -1,14 +1,19 @@
-"""The methods that change attention itself. No config of transformers can ask for them, so posenc records its own."""
+"""The methods that change attention itself, and their settings."""
 
-from dataclasses import asdict, dataclass, fields, replace
+import math
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from posenc import Encoding, ReRoPE, Rotary, RotaryBase, SelfExtend, checks
-from posenc.pretrained.keys import Config, mapping
+from posenc import CappedRotary, Encoding, ReRoPE, Rotary, RotaryBase, SelfExtend, checks
 
 REROPE, SELF_EXTEND, WINDOW = METHODS = ("rerope", "self-extend", "window")
-#: The key of config.json that holds a `Capping`. transformers keeps it and does nothing with it.
-KEY = "posenc"
+SINKS = 4
+_LEAST = {"length": 1, "trained_length": 2, "window": 1, "group": 1, "capped_from": 0, "sinks": 0}
+_OWNERS = {"group": SELF_EXTEND, "leak": REROPE, "capped_from": REROPE, "sinks": WINDOW}
+
+
+class OnlyWindowsError(ValueError):
+    """Every layer that rotates has a window of its own, so the model takes any length as it is."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,17 @@ class Capping:
     window: int | None = None
     group: int | None = None
     leak: float | None = None
+    capped_from: int | None = None
+    sinks: int | None = None
 
     def __post_init__(self) -> None:
         checks.choice("method", self.method, METHODS)
-        for name, least in ("length", 1), ("trained_length", 2), ("window", 1), ("group", 1):
+        for name, least in _LEAST.items():
             if getattr(self, name) is not None:
                 vars(self)[name] = checks.integer(name, getattr(self, name), least)
-        for name, method in ("group", SELF_EXTEND), ("leak", REROPE):
+        if self.leak is not None:
+            vars(self)["leak"] = checks.number("leak", self.leak, least=1)
+        for name, method in _OWNERS.items():
             if getattr(self, name) is not None and self.method != method:
                 raise ValueError(f"{name} belongs to {method}, and {self.method} has none; leave it out")
 
@@ -37,28 +46,53 @@ class Capping:
         window = self.window or max(trained // {REROPE: 2, SELF_EXTEND: 4, WINDOW: 1}[self.method], 1)
         if window > trained:
             raise ValueError(f"window={window} is over the {trained:,} tokens that the model was trained at; lower it")
-        if self.method != SELF_EXTEND or self.group is not None:
-            return replace(self, trained_length=trained, window=window)
-        if self.length is None:
-            raise ValueError("self-extend needs length=, the longest input, to choose the size of its groups")
-        group = SelfExtend.for_length(Rotary(2), trained, self.length, window=window).group
-        return replace(self, trained_length=trained, window=window, group=group)
+        done = replace(self, trained_length=trained, window=window)
+        if self.method == REROPE and self.capped_from is None:
+            done = replace(done, capped_from=trained)
+        elif self.method == WINDOW and self.sinks is None:
+            done = replace(done, sinks=SINKS)
+        elif self.method == SELF_EXTEND and self.group is None:
+            if self.length is None:
+                raise ValueError("self-extend needs length=, the longest input, to choose the size of its groups")
+            done = replace(done, group=SelfExtend.for_length(Rotary(2), trained, self.length, window=window).group)
+        if done.max_length is not None and (self.length or 0) > done.max_length:
+            raise ValueError(
+                f"these settings reach only {done.max_length:,} of length={self.length} tokens within the trained "
+                f"distances; lower the window, or raise the {'leak' if self.leak else 'group'}"
+            )
+        return done
 
-    def encoding(self, rotary: RotaryBase) -> Encoding:
-        """Of a completed one. The sliding window leaves the rotation as it is."""
+    @property
+    def max_length(self) -> int | None:
+        """Of a completed one: the longest input with no untrained distance, where distances keep growing."""
         assert self.window is not None
-        if self.method == REROPE:
-            return ReRoPE(rotary, window=self.window, leak=self.leak, trained_length=self.trained_length)
-        return rotary if self.group is None else SelfExtend(rotary, window=self.window, group=self.group)
+        assert self.trained_length is not None
+        tokens_per_position = self.group or self.leak
+        if tokens_per_position is None:
+            return None
+        return self.window + math.floor((self.trained_length - self.window) * tokens_per_position)
+
+    def for_length(self, length: int) -> "Capping":
+        """The same method for another longest input. Self-Extend's groups are chosen again."""
+        return self if length == self.length else replace(self, length=length, group=None)
+
+    def encoding(self, rotary: RotaryBase) -> CappedRotary:
+        """Of a completed one. That of the sliding window gives the distance of its sinks."""
+        assert self.window is not None
+        if self.method == WINDOW:
+            return ReRoPE(rotary, window=self.window)
+        if self.group is not None:
+            return SelfExtend(rotary, window=self.window, group=self.group, max_length=self.max_length)
+        return ReRoPE(
+            rotary, window=self.window, leak=self.leak, trained_length=self.trained_length,
+            capped_from=self.capped_from or 0, max_length=self.max_length,
+        )  # fmt: skip
+
+    def around(self, encoding: Encoding) -> CappedRotary | None:
+        """The one encoding that does what this method does with `encoding`, if there is one."""
+        if self.method == WINDOW or not isinstance(encoding, Rotary):
+            return None
+        return None if encoding.scaling and encoding.scaling.depends_on_length else self.encoding(encoding)
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
-
-
-def recorded(config: Config) -> Capping | None:
-    if config.get(KEY) is None:
-        return None
-    settings = mapping(KEY, config[KEY])
-    if unknown := sorted(settings.keys() - {each.name for each in fields(Capping)}):
-        raise ValueError(f"{KEY} in the config has the unknown key {unknown[0]!r}; upgrade posenc")
-    return Capping(settings.pop("method", None), **settings)

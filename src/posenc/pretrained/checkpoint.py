@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import folders, hub
+from posenc.pretrained import folders, hub, record
 from posenc.pretrained.remote_weights import RemoteWeights
 from posenc.pretrained.weight_names import names_ending, refuse_wrapped
 
@@ -74,7 +74,10 @@ class Checkpoint:
             raise FileNotFoundError(f"{name} has no files in subfolder={self._subfolder!r}; check the spelling")
         if CONFIG not in self.files:
             raise self._no_config()
-        self.config = self.read_json(CONFIG)
+        stored = self.read_json(CONFIG)
+        #: For an extended model, the source's config with the record of the method.
+        self.config = record.opened(stored)
+        self.is_sealed = stored.get("model_type") == record.MODEL_TYPE
         self._remotes: dict[str, RemoteWeights] = {}
         if self.folder is not None:
             with suppress(ValueError, OSError):  # a damaged list of modules is an error only where it is needed

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from posenc import checks
-from posenc.pretrained import families
+from posenc.pretrained import families, record
 from posenc.pretrained.families import Family, Nested
 from posenc.pretrained.keys import Config, is_position_key, lookup
 from posenc.pretrained.kinds import Kind, Part
@@ -24,6 +24,12 @@ class Tower:
     warnings: list[str]
     path: tuple[str, ...] = ()  # the keys that lead to its config
     within: tuple[str, ...] = ()  # words in the names of its tensors
+
+    @property
+    def causal(self) -> bool:
+        """A config can make a causal type look both ways."""
+        looks_ahead = self.config.get("use_bidirectional_attention") in (True, "all")
+        return self.family.causal and self.config.get("is_causal") is not False and not looks_ahead
 
     def by_kind(self, parts: list[Part] | None = None) -> dict[type[Kind], list[Part]]:
         parts = self.parts if parts is None else parts
@@ -64,6 +70,7 @@ class Model:
 def describe(config: Config) -> Model:
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, but got {checks.describe(config)}; pass config.to_dict()")
+    config = record.opened(config)
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError("the config has no model_type, and the meaning of its other keys depends on that; add it")

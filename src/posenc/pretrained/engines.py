@@ -176,17 +176,19 @@ def prepare(engine: str, model_type: str, method: str, config: dict[str, Any], l
 
 
 def verdicts_on_recorded() -> list[Verdict]:
-    """For a method that only `load_model` applies."""
-    return [Verdict(name, row.version, False, "runs the original model") for name, row in ENGINES.items()]
+    """For a method that only posenc applies."""
+    ours = True, "needs posenc installed, and trust_remote_code=True or posenc.pretrained.register_models()"
+    return [
+        Verdict(name, row.version, *(ours if name == "transformers" else (False, "refuses to load it")))
+        for name, row in ENGINES.items()
+    ]
 
 
 def refuse_recorded(engine: str, model_type: str, method: str) -> NoReturn:
-    rules = (
-        _METHODS if engine == "transformers" else ENGINES[checks.choice("engine", engine, ENGINES)].rules(model_type)
-    )
+    rules = ENGINES[checks.choice("engine", engine, ENGINES)].rules(model_type)
     others = [name for name in rules if name in _METHODS]
     remedy = f"use method={others[0]!r}" if others else "leave engine= out"
-    raise ValueError(f"{engine} would not honour {method}, which only load_model applies; {remedy}")
+    raise ValueError(f"{engine} would not honour {method}, which only posenc applies; {remedy}")
 
 
 def _judge(engine: str, model_type: str, config: Mapping[str, Any], length: int) -> tuple[bool | None, str]:

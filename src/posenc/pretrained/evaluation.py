@@ -13,10 +13,10 @@ from torch import Tensor
 
 from posenc import _extras, _text, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import capping, limits, needles, running
+from posenc.pretrained import capping, limits, needles, record, running
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import Model, warnings_of
-from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.kinds import EXTRAPOLATE, REPEAT, Change, Request
 from posenc.pretrained.loading import check_recorded
 from posenc.pretrained.methods import capping_methods, check_method, check_trained_length, lengthen, methods_for
 from posenc.pretrained.needles import Haystack, Probe, Retrieval
@@ -152,6 +152,8 @@ def evaluate(
     inside, part = min(original, length), found.text_parts[0]
     reach = min(length, part.length or length) if part.hard_limit else length
     notes = [*warnings_of(found.main), *dict.fromkeys(note for change in changes.values() for note in change.notes)]
+    if recorded := record.summary(checkpoint.config):
+        notes.append(f"{UNCHANGED} and {SLIDING} are the model without the {recorded} that its config records")
     try:
         near, far = _haystacks(stretches(texts, length, begins)[:samples], tokenizer, inside)
     except ValueError as error:
@@ -162,7 +164,7 @@ def evaluate(
 
     runs: dict[str, _Run] = {}
     probe = None
-    unchanged = Change({key: value for key, value in checkpoint.config.items() if key != capping.KEY})
+    unchanged = Change(record.without(checkpoint.config))
     for method, change in {UNCHANGED: unchanged, **changes}.items():
         scorer = Scorer(folder, change, top, device, precision, clock)
         try:
@@ -200,14 +202,14 @@ def evaluate(
 
 
 def check_causal(model: Model, checkpoint: Checkpoint, task: str) -> None:
-    if not (model.main.family.causal and model.text_parts):
+    if not (model.main.causal and model.text_parts):
         raise ValueError(f"{task} needs a causal language model, but {checkpoint.name} is a {model.model_type}")
 
 
 def default_methods(model: Model) -> list[str]:
     """Without a hard limit, to extrapolate is to run unchanged. A sliding window is always tried."""
-    methods = [method for method in methods_for(model) if method != EXTRAPOLATE or model.text_parts[0].hard_limit]
-    return methods + [method for method in capping_methods(model) if method != capping.WINDOW]
+    useless = {REPEAT, capping.WINDOW, *(() if model.text_parts[0].hard_limit else (EXTRAPOLATE,))}
+    return [method for method in (*methods_for(model), *capping_methods(model)) if method not in useless]
 
 
 def _haystacks(texts: list[Tensor], tokenizer: Any, inside: int) -> tuple[list[Haystack], list[Haystack]]:

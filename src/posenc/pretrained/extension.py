@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,22 +16,21 @@ from torch import Tensor
 
 from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import capping, engines, limits, methods, verification
+from posenc.pretrained import capping, engines, limits, methods, record, running, verification
 from posenc.pretrained.checkpoint import CONFIG, INDEX, Checkpoint
+from posenc.pretrained.defaults import COSTS, NoDefaultError, default_method
 from posenc.pretrained.description import Model, describe, settings_of, warnings_of
 from posenc.pretrained.engines import Verdict
 from posenc.pretrained.evaluation import SAMPLES, Evaluation, check_causal, default_methods, evaluate
 from posenc.pretrained.inspection import python_for
-from posenc.pretrained.kinds import EXTRAPOLATE, Change, Request
+from posenc.pretrained.kinds import EXTRAPOLATE, REPEAT, Change, Request
 from posenc.pretrained.loading import check_recorded
 from posenc.pretrained.parts import describe_checkpoint, with_weights
+from posenc.pretrained.verification import Difference
 
 BEST = "best"
-_CAUTIONS = {
-    "extrapolate": "only the limits have moved, and the model has never seen the new positions; measure the result",
-    "interpolate": "every position has moved, so short inputs change too; measure the result, and fine-tune it",
-    "append": "the new rows are untrained, so inputs past the old length need fine-tuning; shorter ones are unchanged",
-}
+MAX_SIZE = 2**24
+_CHUNKING = "embedding chunks of the old length, and taking their mean or the best, retrieves at least as well"
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class Extension:
         commit: that of a source on the hub.
         engines: whether each program that serves models will honour the result.
         evaluation: what was measured on `text`.
+        difference: between the source and the result, on input that both take; None if `check` was off.
     """
 
     model: str
@@ -63,6 +63,7 @@ class Extension:
     commit: str | None = None
     engines: list[Verdict] = field(default_factory=list)
     evaluation: Evaluation | None = None
+    difference: Difference | None = None
 
 
 def extend(
@@ -83,16 +84,19 @@ def extend(
     samples: int = SAMPLES,
     report: ProgressCallback = silent,
 ) -> Extension:
-    """Write a copy of a model that takes `length` tokens or `image_size` pixels, and that plain transformers loads.
+    """Write a copy of a model that takes `length` tokens or `image_size` pixels.
 
     The folder `output` must not exist. It appears only once the copy has been reloaded and run at the new size.
 
+    Without a `method`, text that the source could take gives the same result as before. A causal rotary model gets
+    `"rerope"`, an encoder whose output is pooled `"repeat"`, and a sinusoid, ALiBi or T5 `"extrapolate"`. An image
+    model gets `"interpolate"`. For any other model, a `ValueError` lists the methods with what each costs.
+
     Args:
-        method: `"yarn"` (the default), `"linear"`, `"ntk"`, `"dynamic"` or `"llama3"` for a rotary model;
-            `"interpolate"` (the default) or `"append"` for a learned table; `"extrapolate"` only raises the limits.
-            `"rerope"`, `"self-extend"` and `"window"` are only recorded: `load_model` applies them, and transformers
-            loads the original model. `"best"` is the one that finds the most needles in `text`, or for a model that
-            cannot retrieve, has the lowest loss.
+        method: `"rerope"`, `"self-extend"` or `"window"` for a causal rotary model, whose folder then needs posenc to
+            load; `"yarn"`, `"linear"`, `"ntk"`, `"dynamic"` or `"llama3"` for any rotary model; `"interpolate"`,
+            `"append"` or `"repeat"` for a learned table; `"extrapolate"` only raises the limits. `"best"` is the one
+            that finds the most needles in `text`, or for a model that cannot retrieve, has the lowest loss.
         replace_scaling: allow a rule that the model already has to be replaced.
         trained_length: the length to scale from, where the config does not tell the truth about it.
         check: run the result. Turn it off only for a model too large to run here.
@@ -103,12 +107,14 @@ def extend(
         text: measure the method on it first, as `evaluate` does with so many `samples`.
 
     Examples:
-        >>> extend("distilbert/distilgpt2", "distilgpt2-2k", length=2048).proof  # doctest: +SKIP
+        >>> extend("distilbert/distilgpt2", "gpt2-2k", length=2048, method="append").proof  # doctest: +SKIP
         'reloaded as GPT2LMHeadModel and run on 2,048 tokens; its weights loaded, with the intended table'
     """
     if (length is None) == (image_size is None):
         raise ValueError("give either length=, in tokens, or image_size=, in pixels")
-    size = checks.integer("length" if image_size is None else "image_size", length or image_size or 0, 1, 2**31)
+    size = checks.integer("length" if image_size is None else "image_size", length or image_size or 0, 1, MAX_SIZE)
+    if engine is not None:
+        checks.choice("engine", engine, engines.ENGINES)
     output = Path(output).expanduser()
     _files.check_new_folder(output)
     if check:
@@ -128,6 +134,11 @@ def extend(
         raise ValueError("the best method is found by measuring; give text= a long text")
     if method == BEST:
         checks.integer("samples", samples, 1)
+    is_default = method is None
+    if method is None:
+        if replace_scaling:
+            raise ValueError("replace_scaling=True needs method= the rule to put in its place, such as yarn")
+        method = _default(found, source, Request("", size, trained_length), engine)
     plans = _possible(found, source, plan) if method == BEST else [plan(methods.check_method(found, method))]
     chosen, measured = plans[0], None
     if text is not None:
@@ -138,27 +149,35 @@ def extend(
         chosen = _best(plans, measured) if method == BEST else chosen
     method, change, notes, verdicts = chosen
     if check and measured is None and found.text_parts:
-        remedy = "give text= a long text to measure that" if found.main.family.causal else "test that on your task"
-        notes.append(f"the check shows only that the model runs, not that it uses distant text; {remedy}")
+        remedy = "give text= a long text to measure that" if found.main.causal else "test that on your task"
+        notes.append(f"the check does not show that the model uses distant text; {remedy}")
 
     if found.text_parts:
-        before = found.text_parts[0].length
-        documents = {} if method in capping.METHODS else limits.with_length(source, before, size)
+        before = methods.length_of(found, source.config)
+        documents = limits.with_length(source, before, max(size, before or 0))
+        if before is not None and size < before:
+            notes.append(f"the limits stay at {before:,} tokens")
+            before = trained_length or found.text_parts[0].trained_length
     else:
         before = found.image_size and found.image_size[0]
         documents = limits.with_image_size(source, size)
-    # The code that auto_map names is not copied.
-    documents[CONFIG] = {key: value for key, value in change.config.items() if key != "auto_map"}
+    documents[CONFIG] = methods.for_disk(found, change.config)
 
     source.fetch()
+    if method in capping.METHODS:
+        _name_tokenizer(source, documents)
+    ran = difference = None
     with _files.atomic_folder(output) as partial:
         changed = _write(source, partial, documents, change, report)
-        ran = verification.run(partial, size, torch.device(device), report) if check else None
+        if check:
+            ran, difference = verification.run(source, partial, size, trained_length, torch.device(device), report)
+        if difference is not None and is_default and found.text_parts and not difference.is_rounding:
+            raise ValueError(f"nothing was written, since under {method} {difference}; name a method= to allow that")
     encodings = _encodings(found, change)
-    left_out = sorted(set(source.files) - set(source.standard_files()))
+    left_out = sorted(set(source.files) - {*source.standard_files(), *changed})
     return Extension(
         source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit, verdicts,
-        measured,
+        measured, difference,
     )  # fmt: skip
 
 
@@ -173,11 +192,11 @@ def _plan(model: Model, source: Checkpoint, request: Request, replace_scaling: b
     """What a method would write, or the reason why it cannot."""
     method, model_type = request.method, model.main.model_type
     if model.text_parts:
-        _check_length(model, request.size, method, replace_scaling, request.trained_length)
+        _check_length(model, source, request, replace_scaling)
     change = methods.lengthen(model, source.config, request)
     notes = [*warnings_of(model.main), *change.notes, *_notes(model, source, method)]
     if method in capping.METHODS:
-        if engine is not None:
+        if engine not in (None, "transformers"):
             engines.refuse_recorded(engine, model_type, method)
         check_recorded(change.config)
         return _Plan(method, change, notes, engines.verdicts_on_recorded())
@@ -188,8 +207,25 @@ def _plan(model: Model, source: Checkpoint, request: Request, replace_scaling: b
     return _Plan(method, change, notes, verdicts)
 
 
+def _default(model: Model, source: Checkpoint, request: Request, engine: str | None) -> str:
+    method, cause = default_method(model, source, request, engine)
+    if method is not None:
+        return method
+    choices, errors = [], []
+    for name in (*methods.methods_for(model), *methods.capping_methods(model)):
+        try:
+            _plan(model, source, replace(request, method=name), True, engine)
+        except ValueError as error:
+            errors.append(error)
+        else:
+            choices.append(name)
+    if errors and not choices:
+        raise errors[0]
+    raise NoDefaultError(cause, choices)
+
+
 def _possible(model: Model, source: Checkpoint, plan: Callable[[str], _Plan]) -> list[_Plan]:
-    """Those that the other options allow. If there is none, the error is that of the default."""
+    """Those that the other options allow. If there is none, the error is that of the first."""
     check_causal(model, source, "the best method")
     plans = []
     for method in default_methods(model):
@@ -210,7 +246,7 @@ def _best(plans: list[_Plan], measured: Evaluation) -> _Plan:
 
 
 def _encodings(model: Model, change: Change) -> dict[str, str]:
-    names, method = {part.name for part in model.main.parts}, capping.recorded(change.config)
+    names, method = {part.name for part in model.main.parts}, record.method_in(change.config)
     return {
         part.name: python_for(part.encoding, method if part.row.can_cap(part) else None)
         for part in describe(change.config).main.parts
@@ -237,13 +273,16 @@ def _check_input(model: Model, source: Checkpoint, takes_text: bool) -> None:
         )
 
 
-def _check_length(model: Model, length: int, method: str, replace_scaling: bool, trained_length: int | None) -> None:
-    part = model.text_parts[0]
+def _check_length(model: Model, source: Checkpoint, request: Request, replace_scaling: bool) -> None:
+    part, method, length = model.text_parts[0], request.method, request.size
     rule = part.rule
     scales = method not in (EXTRAPOLATE, *capping.METHODS) and EXTRAPOLATE in methods.methods_for(model)
-    least = (trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
+    least = (request.trained_length or part.trained_length) if scales and (replace_scaling or not rule) else part.length
     if method in capping.METHODS:
-        least = trained_length or least
+        least = request.trained_length or least
+    if (old := record.method_in(source.config)) and old.length:  # another method may take its place at its length
+        least = max(least or 0, old.length - (old.method != method))
+        least = old.length if length <= least else least
     if least is not None and length <= least:
         raise ValueError(f"the model already takes {least:,} tokens; give length= a larger number")
     if rule and scales and not replace_scaling:
@@ -254,15 +293,12 @@ def _check_length(model: Model, length: int, method: str, replace_scaling: bool,
 
 
 def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
-    if method in _CAUTIONS and model.text_parts:
-        yield _CAUTIONS[method]
-    if method in capping.METHODS:
-        yield (
-            f"only posenc.pretrained.load_model applies {method}: transformers and other engines load this folder as "
-            f"the original model, of {model.text_parts[0].length:,} tokens, and its tokenizer keeps its old limit"
-        )
-    elif (old := capping.recorded(source.config)) is not None:
-        yield f"{method} replaces the {old.method} that the source records"
+    if model.text_parts and method != capping.REROPE:
+        yield COSTS[method]
+    if method == REPEAT:
+        yield _CHUNKING
+    if (old := record.summary(source.config)) and old != method:
+        yield f"{method} replaces the {old} that the source records"
     if 0 < len(model.text_parts) < len(model.main.parts):
         yield "only the decoder is longer: the encoder takes as much audio as before"
     if len(model.towers) > 1:
@@ -273,21 +309,32 @@ def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
         yield "the hub was out of reach, so only the files in its cache were copied"
 
 
+def _name_tokenizer(source: Checkpoint, documents: limits.Files) -> None:
+    """AutoTokenizer also goes by the model's type, which a sealed config hides."""
+    if limits.has_tokenizer(source):
+        with suppress(ValueError):  # one that cannot be loaded here keeps the class that it names
+            name = type(running.load_tokenizer(source.fetch())).__name__
+            documents.setdefault(limits.TOKENIZER_CONFIG, {})["tokenizer_class"] = name
+
+
 def _write(
     source: Checkpoint, folder: Path, documents: limits.Files, change: Change, report: ProgressCallback
 ) -> list[str]:
     """Return the names of the files that are not plain copies."""
     tensors, growth = _replacements(source, change)
     rewritten = {source.tensors[name] for name in tensors}
-    files = source.standard_files()
+    files, config = list(dict.fromkeys([*source.standard_files(), *documents])), documents[CONFIG]
     index = source.read_json(INDEX) if INDEX in files else {}
     totals = index.get("metadata")
     if isinstance(totals, dict):
         totals |= {key: totals[key] + extra for key, extra in growth.items() if isinstance(totals.get(key), int)}
         documents = documents | {INDEX: index}
     documents = {file: content for file, content in documents.items() if content != source.read_json(file)}
-    changed = sorted({*documents, *rewritten})
-    documents.setdefault(CONFIG, source.config)  # written afresh, since transformers fails at a byte order mark
+    changed = [*documents, *rewritten]
+    documents[CONFIG] = config  # written afresh, since transformers fails at a byte order mark
+    if record.KEY in config:
+        (folder / record.CODE_FILE).write_text(record.CODE, encoding="utf-8")
+        changed.append(record.CODE_FILE)
 
     for done, file in enumerate(files):
         report("writing", done, len(files))
@@ -300,7 +347,7 @@ def _write(
         else:
             shutil.copyfile(source.path(file), target)
     report("writing", len(files), len(files))
-    return changed
+    return sorted(changed)
 
 
 def _replacements(source: Checkpoint, change: Change) -> tuple[dict[str, Tensor], dict[str, int]]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from posenc import Encoding, Rotary
+from posenc import Encoding
 from posenc._progress import ProgressCallback, silent
-from posenc.pretrained import capping, limits
+from posenc.pretrained import capping, limits, methods, record
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import Model
 from posenc.pretrained.kinds import Part
@@ -80,11 +80,14 @@ def inspect(
         warnings.append("there are no safetensors weights, so the table was not examined")
     if checkpoint.config.get("auto_map"):
         warnings.append("the config names code of its own in auto_map; this describes what transformers itself runs")
-    if method := capping.recorded(checkpoint.config):
-        settings = ", ".join(f"{name}={value}" for name, value in method.settings().items() if name != "method")
-        warnings.append(f"the config records {method.method} ({settings}), which only pretrained.load_model applies")
+    method = record.method_in(checkpoint.config)
+    if (recorded := record.summary(checkpoint.config)) and not checkpoint.is_sealed:
+        warnings.append(f"only pretrained.load_model applies the {recorded} in this config; load it so and save it")
+    if recorded and recorded != (method and method.method):
+        warnings.append(f"the config records {recorded}, in place of the scaling that is shown")
     warnings += [*found.warnings, *found.undescribed, *_disagreements(found, checkpoint)]
-    parts = [_finding(part, warnings) for part in found.parts.values()]
+    capped = {part.name for part in found.text_parts if method and part.row.can_cap(part)}
+    parts = [_finding(part, method if name in capped else None, warnings) for name, part in found.parts.items()]
     return Inspection(checkpoint.name, found.model_type, parts, warnings, checkpoint.commit)
 
 
@@ -93,10 +96,8 @@ def python_for(encoding: Encoding, method: capping.Capping | None = None) -> str
     python, rule = f"posenc.{encoding!r}", getattr(encoding, "scaling", None)
     if rule is not None:
         python = python.replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
-    if method is not None and isinstance(encoding, Rotary) and not (rule is not None and rule.depends_on_length):
-        capped = method.encoding(encoding)
-        if capped is not encoding:
-            return f"posenc.{type(capped).__name__}({python}, {capped.extra_repr()})"
+    if method is not None and (capped := method.around(encoding)) is not None:
+        return f"posenc.{type(capped).__name__}({python}, {capped.extra_repr()})"
     return python
 
 
@@ -107,21 +108,31 @@ def _brief(rule: Any) -> str:
     return f"{type(rule).__name__}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
 
 
-def _finding(part: Part, warnings: list[str]) -> Finding:
+def _finding(part: Part, method: capping.Capping | None, warnings: list[str]) -> Finding:
     settings = {attribute: getattr(part.encoding, attribute) for attribute in part.shown}
     if part.rule is not None:
         settings["scaling"] = part.rule
     table, faults = part.row.examined(part)
     warnings += faults
-    return Finding(
+    finding = Finding(
         part.name, part.scheme, settings, part.length, part.hard_limit, part.trained_length, part.image_size,
-        python_for(part.encoding), table, part.encoding, part.unit, part.remarks,
+        python_for(part.encoding, method), table, part.encoding, part.unit, part.remarks,
     )  # fmt: skip
+    if method is None:
+        return finding
+    given = ", ".join(f"{name}={value}" for name, value in method.settings().items() if name != "method")
+    return dataclasses.replace(
+        finding,
+        length=max(part.length or 0, method.length or 0),
+        hard_limit=False,
+        encoding=method.around(part.encoding) or part.encoding,
+        remarks=(*part.remarks, f"its attention is {method.method} ({given})"),
+    )
 
 
 def _disagreements(model: Model, checkpoint: Checkpoint) -> Iterator[str]:
     if model.text_parts:
-        length = model.text_parts[0].length
+        length = methods.length_of(model, checkpoint.config)
         for who, where, limit in limits.text_limits(checkpoint):
             if length is not None and limit != length:
                 yield f"{who} allows {limit:,} tokens ({where}), but the model has {length:,} positions"

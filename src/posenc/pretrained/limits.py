@@ -22,10 +22,10 @@ _SENTENCE_KEYS = (
     "processor_kwargs.model_max_length",
     "tokenizer_args.model_max_length",
 )
-_TOKENIZER_CONFIG, _PYLATE_CONFIG = "tokenizer_config.json", "config_sentence_transformers.json"
+TOKENIZER_CONFIG, _PYLATE_CONFIG = "tokenizer_config.json", "config_sentence_transformers.json"
 #: For each file, the keys at whose length a document is cut. A dot leads into a nested object.
 _TEXT_LIMITS = {
-    _TOKENIZER_CONFIG: ("model_max_length",),
+    TOKENIZER_CONFIG: ("model_max_length",),
     **dict.fromkeys(_SENTENCE_CONFIGS, _SENTENCE_KEYS),
     _PYLATE_CONFIG: ("document_length",),
     "artifact.metadata": ("doc_maxlen",),  # the original ColBERT's
@@ -46,14 +46,14 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 def text_limits(checkpoint: Checkpoint) -> Iterator[tuple[str, str, int]]:
     """Who cuts text, where that is written, and at how many tokens."""
     for file, keys in _TEXT_LIMITS.items():
-        who = "the tokenizer" if file == _TOKENIZER_CONFIG else "sentence-transformers"
+        who = "the tokenizer" if file == TOKENIZER_CONFIG else "sentence-transformers"
         for key, holder, name in _settings(checkpoint.read_json(file), keys):
             if 0 < holder[name] < _UNSET:
                 yield who, f"{key} in {file}", int(holder[name])
 
 
 def with_length(checkpoint: Checkpoint, old: int | None, new: int) -> Files:
-    """The new content of each file that would still cut text at its old length."""
+    """The new content of each file that would still cut text short of `new`. A higher limit stays."""
     _check_modules(checkpoint)
     files = {file: checkpoint.read_json(file) for file in _TEXT_LIMITS if file in checkpoint.files}
     for file, content in files.items():
@@ -61,16 +61,16 @@ def with_length(checkpoint: Checkpoint, old: int | None, new: int) -> Files:
         if file != _PYLATE_CONFIG or not _pads_queries(content):
             keys.append("query_length")
         for _, holder, name in _settings(content, keys):
-            holder[name] = new
+            holder[name] = _raised(holder[name], new)
         # Without these two, a loader falls back on a default of its own.
-        if file == _TOKENIZER_CONFIG:
-            content["model_max_length"] = new
+        if file == TOKENIZER_CONFIG:
+            content["model_max_length"] = _raised(content.get("model_max_length"), new)
         elif file in _SENTENCE_CONFIGS:
-            content["max_seq_length"] = new
+            content["max_seq_length"] = _raised(content.get("max_seq_length"), new)
 
     fast = checkpoint.read_json("tokenizer.json")
     if isinstance(fast.get("truncation"), dict):
-        fast["truncation"]["max_length"] = new
+        fast["truncation"]["max_length"] = _raised(fast["truncation"].get("max_length"), new)
         files["tokenizer.json"] = fast
     if isinstance(fast.get("padding"), dict) and isinstance(fast["padding"].get("strategy"), dict):
         fast["padding"]["strategy"] = "BatchLongest"  # padding to the old, fixed length would leave a batch ragged
@@ -80,6 +80,12 @@ def with_length(checkpoint: Checkpoint, old: int | None, new: int) -> Files:
     if old is not None and generation.get("max_length") == old:
         files["generation_config.json"] = generation | {"max_length": new}
     return files
+
+
+def sentence_modules(checkpoint: Checkpoint) -> list[str]:
+    """The classes that sentence-transformers runs, such as Transformer and Pooling."""
+    entries = [entry for entry in checkpoint.read_json("modules.json", list) if isinstance(entry, dict)]
+    return [str(entry.get("type")).rpartition(".")[2] for entry in entries]
 
 
 def processed_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
@@ -112,6 +118,10 @@ def with_image_size(checkpoint: Checkpoint, new: int) -> Files:
             settings["size"] = round(_height_width(size)[0] * new / before[0])
         files[file] = content
     return files
+
+
+def _raised(limit: Any, new: int) -> int:
+    return int(limit) if isinstance(limit, (int, float)) and new < limit < _UNSET else new
 
 
 def _settings(content: dict[str, Any], keys: Iterable[str]) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from posenc import _extras
-from posenc.pretrained import capping, running
+from posenc.pretrained import record, running, saving
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import describe
 from posenc.pretrained.keys import Config
+from posenc.pretrained.kinds.rotary.angles import forget_earlier_calls, is_dynamic
 from posenc.pretrained.parts import describe_checkpoint
 from posenc.pretrained.patching import patch, towers
+from posenc.scaling import Scaling
 
 _GENERATION = "generation_config.json"
 _FIXED = {"config", "generation_config", "use_safetensors", "local_files_only", "ignore_mismatched_sizes"}
@@ -21,13 +23,15 @@ def load_model(
     dtype: Any = "auto",
     revision: str | None = None,
     subfolder: str | None = None,
+    scaling: Scaling | None = None,
     **options: Any,
 ) -> Any:
-    """Load a model with transformers, and `patch` it with the method that `extend` recorded, if there is one.
+    """Load a model with transformers, and `patch` it with what its config records, if anything.
 
     Args:
         dtype: by default that of the checkpoint.
         revision: as in `load`, and so is `subfolder`.
+        scaling: as in `patch`. A model that was saved under a rule of your own class needs it again.
         options: for `from_pretrained`, such as `device_map`.
 
     Examples:
@@ -40,7 +44,7 @@ def load_model(
     if fixed := sorted(options.keys() & _FIXED):
         raise ValueError(f"load_model sets {fixed[0]} itself; leave it out, or call from_pretrained and then patch")
     checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder)
-    found, method = describe_checkpoint(checkpoint), capping.recorded(checkpoint.config)
+    found, arguments = describe_checkpoint(checkpoint), record.arguments(checkpoint.config, scaling)
     kind = running.class_name(checkpoint.config, found)
     network, missing = running.load_network(checkpoint.fetch(), checkpoint.config, kind, dtype, **options)
     if network.can_generate():
@@ -52,12 +56,32 @@ def load_model(
                 if _GENERATION in checkpoint.files
                 else transformers.GenerationConfig.from_model_config(network.config)
             )
-    return network if method is None else patch(network, **method.settings())
+    name = network.name_or_path
+    if arguments:
+        patch(network, **arguments)
+    else:
+        for module in filter(is_dynamic, network.modules()):
+            module.register_forward_pre_hook(forget_earlier_calls)
+    if checkpoint.is_sealed and scaling is None:
+        saving.set_origin(network, name)
+    return network
+
+
+def register_models() -> None:
+    """Let `AutoModelForCausalLM` and `pipeline` load extended folders in this process, without `trust_remote_code`.
+
+    Examples:
+        >>> register_models()  # doctest: +SKIP
+    """
+    _extras.require("transformers")
+    from posenc.pretrained import auto
+
+    auto.register()
 
 
 def check_recorded(config: Config) -> None:
     """Raise if `load_model` could not apply the method that this config records, without reading any weights."""
-    method = capping.recorded(config)
+    method = record.method_in(config)
     if method is None:
         return
     model = describe(config)

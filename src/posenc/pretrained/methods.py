@@ -2,9 +2,10 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 from posenc import checks
-from posenc.pretrained import capping
+from posenc.pretrained import capping, record
 from posenc.pretrained.capping import Capping
 from posenc.pretrained.description import Model, settings_of
 from posenc.pretrained.keys import Config
@@ -17,7 +18,7 @@ def growing_parts(model: Model) -> list[Part]:
 
 
 def methods_for(model: Model) -> tuple[str, ...]:
-    """The default comes first. A part that cannot just run further decides, and the others then do that."""
+    """A part that cannot just run further decides, and the others then do that."""
     offers = [part.row.methods(part) for part in growing_parts(model)]
     needy = [offer for offer in offers if EXTRAPOLATE not in offer]
     if not needy:
@@ -27,14 +28,14 @@ def methods_for(model: Model) -> tuple[str, ...]:
 
 def capping_methods(model: Model) -> tuple[str, ...]:
     """Those that change the attention, and which only posenc applies."""
-    applies = model.main.family.causal and any(part.row.can_cap(part) for part in model.text_parts)
+    applies = model.main.causal and any(part.row.can_cap(part) for part in model.text_parts)
     return capping.METHODS if applies else ()
 
 
 def check_method(model: Model, method: str | None) -> str:
     methods = (*methods_for(model), *capping_methods(model))
     if method in capping.METHODS and method not in methods:
-        need = "whose layers rotate at every distance" if model.main.family.causal else "that is causal"
+        need = "whose layers rotate at every distance" if model.main.causal else "that is causal"
         choices = f"; choose from {', '.join(methods)}" if methods else ""
         raise ValueError(f"{method} needs a rotary model {need}, and {model.model_type} is not one{choices}")
     if not methods:
@@ -57,13 +58,13 @@ def check_trained_length(model: Model, trained_length: int | None) -> None:
 
 def lengthen(model: Model, config: Config, request: Request) -> Change:
     """`config` is the whole of the one that `model` describes, and is left as it is."""
-    whole = copy.deepcopy(dict(config))
-    whole.pop(capping.KEY, None)
+    whole = copy.deepcopy(record.without(config))
     if request.method in capping.METHODS:
-        method = Capping(request.method, request.size, request.trained_length).completed(
-            model.text_parts[0].length or 0
-        )
-        return Change(whole | {capping.KEY: method.settings()})
+        method, old = Capping(request.method, request.size, request.trained_length), record.method_in(config)
+        is_same = old is not None and old.method == method.method and request.trained_length is None
+        if old is not None and is_same and record.summary(config) == old.method:
+            method = old.for_length(request.size)  # so that the input which the source took gives what it gave
+        return Change(whole | {record.KEY: record.of(method.completed(model.text_parts[0].length or 0))})
     change = Change(settings_of(model.main, whole))
     is_untyped = "model_type" not in change.config
     change.config.setdefault("model_type", model.main.model_type)
@@ -73,3 +74,21 @@ def lengthen(model: Model, config: Config, request: Request) -> Change:
     if is_untyped:
         del change.config["model_type"]
     return replace(change, config=whole)
+
+
+def length_of(model: Model, config: Config) -> int | None:
+    """The longest text that the config provides for, with any method that it records."""
+    own, method = model.text_parts[0].length, record.method_in(config)
+    return own if method is None or own is None else max(own, method.length or 0)
+
+
+def for_disk(model: Model, config: Config) -> dict[str, Any]:
+    """The result of `lengthen`. With a record, it gets its new limit and its seal."""
+    settings = {key: value for key, value in config.items() if key != "auto_map"}  # the code is not copied
+    if record.KEY not in settings:
+        return settings
+    limits = {}
+    for key in filter(None, (part.row.limit() for part in model.text_parts)):
+        dotted = ".".join((*model.main.path, key.spelling(model.main.config)))
+        limits[dotted] = max(key.read(model.main.config), settings[record.KEY]["length"])
+    return record.sealed(record.replacing(settings, limits))

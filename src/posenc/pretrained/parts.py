@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from posenc import Encoding, checks
+from posenc.pretrained import record
 from posenc.pretrained.checkpoint import CONFIG, Checkpoint
 from posenc.pretrained.description import Model, Tower, describe, warnings_of
 from posenc.pretrained.keys import Config
@@ -35,7 +36,7 @@ def from_config(config: Config, *, part: str | None = None, layer_type: str | No
         >>> from_config({"model_type": "clip"}, part="text")
         Learned(max_length=77, dim=512)
     """
-    encoding = _only(_chosen(describe(config), part, layer_type)).encoding
+    encoding = _as_recorded(_only(_chosen(describe(config), part, layer_type)), config)
     if any(weight.is_meta for weight in encoding.parameters()):
         encoding.to_empty(device=torch.get_default_device()).reset_parameters()
     return encoding
@@ -63,7 +64,8 @@ def load(
         Learned(max_length=1024, dim=768)
     """
     checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder)
-    return _only(with_weights(_chosen(describe_checkpoint(checkpoint), part, layer_type), checkpoint)).encoding
+    found = _only(with_weights(_chosen(describe_checkpoint(checkpoint), part, layer_type), checkpoint))
+    return _as_recorded(found, checkpoint.config)
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Model:
@@ -84,6 +86,16 @@ def with_weights(model: Model, checkpoint: Checkpoint) -> Model:
                 raise
             undescribed.append(f"the {tower.name} model is not described: {error}")
     return replace(model, towers=towers, undescribed=undescribed)
+
+
+def _as_recorded(part: Part, config: Config) -> Encoding:
+    recorded, method = record.summary(config), record.method_in(config)
+    if not recorded or not part.row.can_cap(part):
+        return part.encoding
+    if method is not None and recorded == method.method and (capped := method.around(part.encoding)):
+        return capped
+    warnings.warn(f"this is the model's rotation without the {recorded} that its config records", stacklevel=3)
+    return part.encoding
 
 
 def _filled(tower: Tower, checkpoint: Checkpoint) -> Tower:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from posenc._progress import ProgressCallback
-from posenc.pretrained import capping, needles, questions, running, samples
+from posenc.pretrained import needles, questions, record, running, samples
 from posenc.pretrained.description import describe
 from posenc.pretrained.kinds import Change
 from posenc.pretrained.needles import Haystack, Retrieval
@@ -55,16 +55,17 @@ class Scorer:
         if top >= len(self.network.get_input_embeddings().weight):
             raise ValueError(f"the tokenizer gives token {top:,}, which the model lacks; use the model's own tokenizer")
         self.network.to(device)
-        self.clock, self.capping = clock, capping.recorded(change.config)
+        self.clock, self.capping = clock, record.method_in(change.config)
         parts = describe(change.config).text_parts
         rule = getattr(parts[0].encoding, "scaling", None)
-        self.by_length = rule is not None and rule.depends_on_length and self.capping is None
+        self.rule_by_length = rule if rule is not None and rule.depends_on_length else None
+        self.by_length = self.rule_by_length is not None and self.capping is None
         self.counts_slots = any(part.scheme in ("alibi", "t5") for part in parts)
 
     def cap(self) -> None:
         """Apply the method that the config records, if it has one."""
-        if self.capping is not None:
-            patch(self.network, **self.capping.settings())
+        if self.capping is not None:  # naming a rule fixes its frequencies, which would change from chunk to chunk
+            patch(self.network, scaling=self.rule_by_length, **self.capping.settings())
 
     def losses(self, task: str, texts: Sequence[Tensor], length: int) -> Tensor:
         """At each position, the mean over the texts."""

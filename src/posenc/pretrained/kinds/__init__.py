@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
-from posenc.pretrained.kinds.base import EXTRAPOLATE, Change, Kind, Part, Request
+from posenc.pretrained.kinds.base import EXTRAPOLATE, REPEAT, Change, Kind, Part, Request
 
-__all__ = ["EXTRAPOLATE", "Change", "Kind", "Part", "Request", "in_use", "row_from"]
+__all__ = ["EXTRAPOLATE", "REPEAT", "Change", "Kind", "Part", "Request", "in_use", "row_from"]
 
 _IN_USE: dict[str, type[Kind]] = {}
 

@@ -49,7 +49,7 @@ def raise_recorded_length(key: Key | None, config: dict[str, object], length: in
     """transformers does not read the key, but other programs take it for the limit."""
     if key is not None and (trained := recorded_length(key, config)):
         _original(key).write(config, trained)
-        key.write(config, length)
+        key.write(config, max(length, key.read(config)))
 
 
 def _original(key: Key) -> Key:

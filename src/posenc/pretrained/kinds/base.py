@@ -13,6 +13,10 @@ from posenc.scaling import Scaling
 
 #: Only the limits move, and each position means what it did.
 EXTRAPOLATE = "extrapolate"
+#: A table starts again after its last row.
+REPEAT = "repeat"
+#: The most numbers in a table that `extend` makes, which is 4 GiB in float32.
+MAX_TABLE = 2**30
 Unit = Literal["tokens", "pixels", "frames"]
 
 
@@ -83,8 +87,16 @@ class Kind:
         return None, []
 
     def methods(self, part: Part) -> tuple[str, ...]:
-        """The ways to make it take more, with the default first."""
+        """The ways to make it take more by its config and weights alone."""
         return (EXTRAPOLATE,)
+
+    def default_method(self, part: Part) -> str:
+        """For text, the one that changes nothing on shorter input. `defaults` decides if it suits the model."""
+        return EXTRAPOLATE
+
+    def limit(self) -> Key | None:
+        """Where the config has the longest input, for a kind that `cap` lengthens."""
+        return None
 
     @classmethod
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
@@ -137,6 +149,13 @@ def as_table(part: Part, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def raise_limit(key: Key, config: dict[str, Any], value: int) -> None:
+    """A limit that is higher already stays."""
+    value = max(value, key.get(config) or 0)
     key.write(config, value)
     if "n_ctx" in config:  # a leftover that transformers no longer reads, but converters to other formats do
         config["n_ctx"] = value
+
+
+def check_table_size(rows: int, width: int) -> None:
+    if rows * width > MAX_TABLE:
+        raise ValueError(f"a table of {rows:,} x {width:,} is over the limit of {MAX_TABLE:,} numbers; ask for less")

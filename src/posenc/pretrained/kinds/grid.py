@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from posenc import Encoding, Learned, LearnedGrid, functional
 from posenc.pretrained.keys import Config, Key
-from posenc.pretrained.kinds.base import Change, Kind, Part, Request
+from posenc.pretrained.kinds.base import Change, Kind, Part, Request, check_table_size
 from posenc.pretrained.kinds.table import verify_loaded
 
 
@@ -63,6 +63,7 @@ class Row(Kind):
                     )
             is_list = isinstance(row.image_size.default, (list, tuple))  # such a type takes no single number
             row.image_size.write(change.config, [size, size] if is_list else size)
+            check_table_size(math.prod(row._shape(change.config)), grid.weight.shape[-1])
             change.tables[str(part.tensor)] = functional.resize_grid(
                 grid.weight.detach(),
                 grid.shape,

@@ -10,7 +10,18 @@ from torch import Tensor, nn
 
 from posenc import Learned, Sinusoidal
 from posenc.pretrained.keys import Config, Key
-from posenc.pretrained.kinds.base import EXTRAPOLATE, Change, Kind, Part, Request, Unit, as_table, raise_limit
+from posenc.pretrained.kinds.base import (
+    EXTRAPOLATE,
+    REPEAT,
+    Change,
+    Kind,
+    Part,
+    Request,
+    Unit,
+    as_table,
+    check_table_size,
+    raise_limit,
+)
 from posenc.pretrained.tables import Identity, first_untrained, identify
 
 _LEARNED: dict[str, Any] = {"scheme": "learned", "shown": ("max_length", "dim", "start")}
@@ -72,7 +83,10 @@ class Row(Kind):
         ]
 
     def methods(self, part: Part) -> tuple[str, ...]:
-        return ("interpolate", "append") if isinstance(part.encoding, Learned) else (EXTRAPOLATE,)
+        return ("interpolate", "append", REPEAT) if isinstance(part.encoding, Learned) else (EXTRAPOLATE,)
+
+    def default_method(self, part: Part) -> str:
+        return REPEAT if isinstance(part.encoding, Learned) else EXTRAPOLATE
 
     @classmethod
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
@@ -81,6 +95,7 @@ class Row(Kind):
             row = part.row
             assert isinstance(row, Row)
             if row.length is not None:
+                check_table_size(request.size, row.width.read(config))
                 raise_limit(row.length, config, request.size + row._reserved(config))
             if part.tensor is not None:
                 change.tables[part.tensor] = _longer(part, request)

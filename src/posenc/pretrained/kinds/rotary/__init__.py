@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from posenc import Encoding
-from posenc.pretrained.capping import Capping
-from posenc.pretrained.keys import Config, mapping
-from posenc.pretrained.kinds.base import Change, Part, Request
+from posenc.pretrained.capping import REROPE, Capping
+from posenc.pretrained.keys import Config, Key, mapping
+from posenc.pretrained.kinds.base import EXTRAPOLATE, Change, Part, Request
 from posenc.pretrained.kinds.rotary import angles, capping, lengthening, patching, settings
 from posenc.pretrained.kinds.rotary.spec import Rotation, is_local
 from posenc.scaling import Scaling
@@ -66,6 +66,12 @@ class Row(Rotation):
     def methods(self, part: Part) -> tuple[str, ...]:
         return lengthening.methods(self, part)
 
+    def default_method(self, part: Part) -> str:
+        return EXTRAPOLATE if self._stays_near(part) else REROPE
+
+    def limit(self) -> Key:
+        return self.length
+
     @classmethod
     def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
         lengthening.lengthen(parts, request, change)
@@ -99,7 +105,7 @@ class Row(Rotation):
         return patching.plan(_used(parts, tower), tower, scaling, length)
 
     def can_cap(self, part: Part) -> bool:
-        return self.patchable and part.scheme != "none" and not is_local(part.name) and not self.chunked
+        return self.patchable and not self._stays_near(part)
 
     @classmethod
     def check_cap(cls, parts: Sequence[Part], tower: nn.Module, method: Capping) -> None:
@@ -114,6 +120,10 @@ class Row(Rotation):
     @classmethod
     def unpatch(cls, model: nn.Module) -> None:
         patching.undo(model)
+
+    def _stays_near(self, part: Part) -> bool:
+        """Whether a longer input shows its layers no longer distance."""
+        return part.scheme == "none" or is_local(part.name) or self.chunked
 
 
 def _used(parts: Sequence[Part], tower: nn.Module) -> list[Part]:

@@ -1,6 +1,7 @@
 """The module of a transformers model that computes its angles: ours in its place, and the two compared."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,7 +27,8 @@ class Angles(nn.Module):
         rotaries: by layer type, which is None in a model that has one.
         form: that which the model's own function takes; None for one value a pair, in float32, which ours takes.
         is_text: refuse coordinates that differ between the axes, as those of an image do.
-        defers: give the angles of `original` for as long as no cast has rounded its frequencies.
+        defers_below: while all positions are below this, give the angles of `original`, unless a cast has rounded its
+            frequencies.
     """
 
     def __init__(
@@ -36,11 +38,11 @@ class Angles(nn.Module):
         form: AngleFormat | None,
         length: int | None,
         is_text: bool = False,
-        defers: bool = False,
+        defers_below: float = 0,
     ) -> None:
         super().__init__()
         self.original, self.form, self.length = original, form, length  # as a child, it follows the model's device
-        self.is_text, self.defers = is_text, defers
+        self.is_text, self.defers_below = is_text, defers_below
         self.rotaries = nn.ModuleDict({name or "all": copy.deepcopy(rotary) for name, rotary in rotaries.items()})
         self.rotaries.to(next(original.buffers(), torch.empty(0)).device)
 
@@ -55,7 +57,8 @@ class Angles(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
         if self.is_text and position_ids.ndim == 3 and not all_true(position_ids == position_ids[:1], _NO_IMAGES):
             raise ValueError(_NO_IMAGES)
-        if self.defers and all(buffer.itemsize >= 4 for buffer in self.original.buffers()):
+        if self._defers(position_ids):
+            forget_earlier_calls(self.original)
             return self.original(x, position_ids, *filter(None, [layer_type]))
         rotary: Any = self.rotaries[layer_type or "all"]
         if rotary.axes:
@@ -68,6 +71,26 @@ class Angles(nn.Module):
             return torch.complex(cos, sin)
         both = (sin, cos) if self.form == "sines first" else (cos, sin)
         return tuple(_widened(values, self.form).to(x.dtype) for values in both)
+
+    def _defers(self, position_ids: Tensor) -> bool:
+        if not self.defers_below or any(buffer.itemsize < 4 for buffer in self.original.buffers()):
+            return False
+        return self.defers_below == math.inf or bool(position_ids.max() < self.defers_below)
+
+
+def is_dynamic(module: nn.Module) -> bool:
+    return "dynamic" in str(getattr(module, "rope_type", ""))
+
+
+def forget_earlier_calls(module: Any, args: Any = ()) -> None:
+    """transformers' dynamic rule keeps the frequencies of its longest input. This also serves as a forward pre-hook."""
+    if not is_dynamic(module):
+        return
+    for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+        prefix = name.removesuffix("max_seq_len_cached")  # the type of layer, if there are several
+        if getattr(module, name) > module.original_max_seq_len:
+            setattr(module, name, module.original_max_seq_len)
+            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq").clone())
 
 
 def own_modules(tower: nn.Module) -> Iterator[nn.Module]:
@@ -100,7 +123,7 @@ def difference(module: nn.Module, rotary: RotaryBase, layer_type: str | None, fo
     arguments = (torch.zeros(1), positions[:, None] if rotary.axes else positions, *filter(None, [layer_type]))
     own = copy.deepcopy(module).cpu()  # a dynamic rule remembers the longest input
     ours, theirs = (
-        _turns(each(*arguments), form)[0, :-1] for each in (Angles(own, {layer_type: rotary}, form, None), own)
+        _turns(each(*arguments), form)[0, :-1] for each in (Angles(own, {layer_type: rotary}, form, length), own)
     )
     if ours.shape != theirs.shape:
         return torch.inf

@@ -11,19 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from posenc import CappedRotary, Encoding, ReRoPE
+from posenc import ReRoPE, Rotary
+from posenc.pretrained.capping import WINDOW, Capping
 
 Function = Callable[..., tuple[Tensor, Any]]
 #: An additive mask hides a key with a value below this.
 _HIDDEN = -1e3
 _QUERIES = 256  # at once, where the scores are written out
+_NOT_CAUSAL = "this method is for attention that looks only back, and this call looks ahead too; unpatch the model"
 
 
 class Capped:
-    """Stands in for transformers' `ALL_ATTENTION_FUNCTIONS`, which is `interface`, in one layer."""
+    """Stands in for transformers' `ALL_ATTENTION_FUNCTIONS`, which is `interface`, in one layer.
 
-    def __init__(self, interface: Any, encoding: Encoding, window: int) -> None:
-        self.interface, self.encoding, self.window = interface, encoding, window
+    Args:
+        method: a completed one.
+        rotary: what turns the layer's keys; None for a layer that does not rotate, which only a window concerns.
+    """
+
+    def __init__(self, interface: Any, method: Capping, rotary: Rotary | None) -> None:
+        assert method.window is not None
+        self.interface, self.method, self.window = interface, method, method.window
+        self.encoding = None if rotary is None else method.encoding(rotary)
+        #: Queries before this position are left to the model.
+        self.first_capped = max(self.window, method.capped_from or 0)
 
     def get_interface(self, implementation: str, eager: Function) -> Function:
         check_implementation(implementation)
@@ -40,55 +51,90 @@ class Capped:
         attention_mask: Tensor | None,
         **options: Any,
     ) -> tuple[Tensor, Any]:
-        queries = query.shape[2]
+        given, queries = (module, query, key, value, attention_mask), query.shape[2]
         if attention_mask is None and queries > 1:  # any further keys are the empty part of a static cache
             key, value = key[:, :, :queries], value[:, :, :queries]
-        if key.shape[2] <= self.window:
-            return own(module, query, key, value, attention_mask, **options)
+        keys = key.shape[2]
+        if keys <= self.first_capped:
+            return own(*given, **options)
+        if options.get("is_causal") is False:
+            raise ValueError(_NOT_CAUSAL)
 
         mask, bias, q_positions, k_positions = attention_mask, None, None, None
         if mask is not None:
-            mask = mask[..., : key.shape[2]]
+            mask = mask[..., :keys]
             mask, bias = (mask > _HIDDEN, mask) if mask.is_floating_point() else (mask, None)
             q_positions, k_positions = positions_under(mask)
+        longest = keys if q_positions is None else self._longest(q_positions, keys)
+        if longest <= self.first_capped:
+            return own(*given, **options)
+        if self.method.max_length is not None and longest > self.method.max_length:
+            raise ValueError(
+                f"the input has {longest:,} tokens, but {self.method.method} was set up for at most "
+                f"{self.method.max_length:,}; patch or extend the model again for a larger length"
+            )
         if isinstance(self.encoding, ReRoPE):
-            query = self.encoding.sharpened(query, q_positions, offset=key.shape[2] - queries if mask is None else 0)
-        if is_eager:
-            run = partial(own, module, **options)
-            return self._by_own_function(run, query, key, value, attention_mask), None
-        out = self.encoding.attend(
-            query, key, value, k_positions, q_positions=q_positions, causal=True, mask=mask, bias=bias,
-            scale=options.get("scaling"), dropout=options.get("dropout", 0.0),
-            window=None if isinstance(self.encoding, CappedRotary) else self.window,
-        )  # fmt: skip
-        return out.transpose(1, 2).contiguous(), None
+            query = self.encoding.sharpened(query, q_positions, offset=keys - queries if mask is None else 0)
+        if self.encoding is not None and self.method.method != WINDOW and not is_eager:
+            out = self.encoding.attend(
+                query, key, value, k_positions, q_positions=q_positions, causal=True, mask=mask, bias=bias,
+                scale=options.get("scaling"), dropout=options.get("dropout", 0.0),
+            )  # fmt: skip
+            return out.transpose(1, 2).contiguous(), None
+        if q_positions is None or k_positions is None:
+            k_positions = torch.arange(keys, device=key.device)[None]
+            q_positions = k_positions[:, keys - queries :]
+        if options.get("scaling") is None:
+            options["scaling"] = query.shape[3] ** -0.5  # the heads are about to get wider
+        run = partial(own, module, **options)
+        return self._by_own_function(run, query, key, value, q_positions, k_positions, mask, bias), None
 
-    def _by_own_function(self, run: Function, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    def _longest(self, q_positions: Tensor, keys: int) -> int:
+        """The most tokens that a query sees. A compiled graph cannot tell, and leaves the limit to the encoding."""
+        if torch.compiler.is_compiling():
+            return self.first_capped + 1
+        first, highest = torch.stack((q_positions[:, 0].max(), q_positions.max())).tolist()
+        if first > keys - q_positions.shape[1] and highest >= self.first_capped:
+            raise ValueError(_NOT_CAUSAL)
+        return int(highest) + 1
+
+    def _by_own_function(
+        self,
+        run: Function,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_positions: Tensor,
+        k_positions: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
         """That keeps what else the model does to its scores, such as Gemma 2's soft cap and gpt-oss's sinks.
 
-        Each key appears twice, near and far, in channels of its own, and the mask shows a query one of the two.
+        A block of queries gets the near keys that it sees and then the far ones, each in channels of their own.
         """
-        hidden = torch.finfo(q.dtype).min
-        if bias is None:
-            bias = q.new_full((1, 1, q.shape[2], k.shape[2]), hidden).triu(k.shape[2] - q.shape[2] + 1)
-        bias = bias[..., : k.shape[2]]
-        q_positions, k_positions = positions_under(bias > _HIDDEN)
-        is_capped = isinstance(self.encoding, CappedRotary)
-        if isinstance(self.encoding, CappedRotary):
-            width = q.shape[3]
-            q = torch.cat((q, self.encoding.moved(q, q_positions, 1)), 3)
-            k = torch.cat((pad(k, (0, width)), pad(self.encoding.moved(k, k_positions, 0), (width, 0))), 2)
-            v = torch.cat((v, v), 2)
-        outs = []
+        width, outs = q.shape[3], []
+        q = torch.cat((q, self._moved(q, q_positions, 1)), 3)
         for first in range(0, q.shape[2], _QUERIES):
             some = slice(first, first + _QUERIES)
-            is_near = (q_positions[:, some, None] - k_positions[:, None] < self.window)[:, None]
-            sides = (is_near, ~is_near) if is_capped else (is_near,)
-            part = torch.cat([torch.where(side, bias[:, :, some], hidden) for side in sides], 3)
-            is_used = (part > _HIDDEN).flatten(0, 2).any(0)
-            is_used[0] = True  # for a block of nothing but padding
-            outs.append(run(q[:, :, some], k[:, :, is_used], v[:, :, is_used], part[..., is_used])[0])
+            i, j = q_positions[:, None, some, None], k_positions[:, None, None]
+            is_seen = j <= i if mask is None else mask[:, :, some]
+            is_near = (i - j < self.window) | (i < self.first_capped)
+            is_far = ~is_near if self.method.sinks is None else ~is_near & (j < self.method.sinks)
+            sides = is_seen & is_near, is_seen & is_far
+            near, far = (side.flatten(0, 2).any(0) for side in sides)
+            near[0] = True  # for a block of nothing but padding
+            far_k = self._moved(k[:, :, far], k_positions[:, far], 0)
+            keys = torch.cat((pad(k[:, :, near], (0, width)), pad(far_k, (width, 0))), 2)
+            used = torch.cat((near.nonzero(), far.nonzero()))[:, 0]
+            allowed = torch.cat((sides[0][..., near], sides[1][..., far]), 3)
+            added = q.new_zeros(()) if bias is None else bias[:, :, some][..., used]
+            added = torch.where(allowed, added, torch.finfo(q.dtype).min)
+            outs.append(run(q[:, :, some], keys, v[:, :, used], added)[0])
         return torch.cat(outs, 1)
+
+    def _moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
+        return x if self.encoding is None else self.encoding.moved(x, positions, side)
 
 
 def positions_under(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Putting ReRoPE, Self-Extend or a sliding window into a loaded transformers model."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from posenc import Rotary
 from posenc.functional import PairLayout
-from posenc.pretrained.capping import WINDOW, Capping
+from posenc.pretrained.capping import WINDOW, Capping, OnlyWindowsError
 from posenc.pretrained.kinds.base import Part
 from posenc.pretrained.kinds.rotary import patching, redirection
-from posenc.pretrained.kinds.rotary.angles import Angles, own_modules, rotary_modules
+from posenc.pretrained.kinds.rotary.angles import Angles, is_dynamic, own_modules, rotary_modules
 from posenc.pretrained.kinds.rotary.attention import Capped, check_implementation
 from posenc.scaling import Scaling
 
@@ -27,9 +28,8 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
     config, own_length = tower.config, parts[0].length
     assert own_length is not None
     capping = given.completed(own_length)
-    assert capping.window is not None
     layers, unbounded = _layers(tower, capping)
-    angles = patching.angles_for(parts, tower, scaling, own_length)
+    angles = patching.angles_for(parts, tower, scaling, capping.capped_from or 0)
     with _trial(tower, angles, layers) as keys, torch.no_grad():
         position = min(_FAR, own_length - 1)
         ids = torch.full((2, 1), config.vocab_size // 2, device=tower.device)
@@ -40,7 +40,9 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
         rotary = _rotary_of(key, rotaries, position, own_length, config, capping)
         if layer in unbounded and (rotary is not None or capping.method == WINDOW):
             original = redirection.unpatched(layer)
-            capped = Capped(_interface(original), capping.encoding(rotary or Rotary(2)), capping.window)
+            if getattr(layer, "is_causal", True) is False:
+                raise _refusal(config, capping, "it looks both ways")
+            capped = Capped(_interface(original), capping, rotary)
             classes[layer] = redirection.subclass(original, _INTERFACE, capped)
     if not classes:
         raise _all_local(config, capping)
@@ -48,6 +50,8 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, given: Capp
     def apply() -> None:
         for parent, name, module in angles:
             setattr(parent, name, module)
+            if is_dynamic(module.original):  # it reads the limit at each call, and that is about to rise
+                module.original.config = copy.deepcopy(module.original.config)
         for layer, patched in classes.items():
             redirection.become(layer, patched)
 
@@ -161,7 +165,7 @@ def _interface(layer_class: Any) -> Any:
 
 
 def _all_local(config: Any, capping: Capping) -> ValueError:
-    return ValueError(
+    return OnlyWindowsError(
         f"every layer of this {config.model_type} that rotates sees only a window, so {capping.method} has no "
         "distance to shorten; use method='extrapolate'"
     )

@@ -130,6 +130,8 @@ def _scaled(row: Rotation, part: Part, old: Reading, request: Request, change: C
             "with longrope's own attention factor"
         )
     elif method == "dynamic":
+        if length < old.length:
+            raise ValueError(f"dynamic would lower the model's limit of {old.length:,} tokens; use another method")
         row.length.write(change.config, trained)  # transformers starts to scale at this length
     if row.mscales and (rule := settings.rule_of(entry, trained, 1.0)):
         entry |= dict.fromkeys(MSCALES, float(rule.gain)) | {ORIGINAL: trained}

@@ -4,6 +4,7 @@ A model computes its angles in one module, and each attention layer applies them
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,9 +16,9 @@ from torch import Tensor, nn
 from posenc import RotaryBase, functional
 from posenc.pretrained.kinds.base import Part
 from posenc.pretrained.kinds.rotary import redirection, settings
-from posenc.pretrained.kinds.rotary.angles import TOLERANCE, Angles, difference, rotary_modules
+from posenc.pretrained.kinds.rotary.angles import TOLERANCE, Angles, difference, is_dynamic, rotary_modules
 from posenc.pretrained.kinds.rotary.spec import Rotation, is_local
-from posenc.scaling import Scaling
+from posenc.scaling import LongRoPE, Scaling
 
 _APPLY = "apply_rotary_pos_emb"
 #: Frequencies that were cast to bfloat16 with the rest of a model are this far off, relatively.
@@ -40,14 +41,21 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int
     return apply
 
 
-def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int) -> list[Any]:
+def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, capped_from: int) -> list[Any]:
     """In place of each rotary module, one for the model's own rotation. It changes the angles only where it must."""
     row: Any = parts[0].row
-    modules = _replaceable(row, tower)
+    modules, length = _replaceable(row, tower), parts[0].length or 0
     scaled, is_changed = _checked(parts, tower, scaling, [])
-    is_fixed = not any(getattr(getattr(each, "scaling", None), "depends_on_length", False) for each in scaled.values())
-    defers = scaling is None and is_fixed and not is_changed and not parts[0].hard_limit
-    return [(parent, name, Angles(own, scaled, row.angles, length, True, defers)) for parent, name, own in modules]
+    rules = [rule for each in scaled.values() if (rule := getattr(each, "scaling", None)) and rule.depends_on_length]
+    # Far keys are moved by the frequencies for `length`, so those must be in force wherever distances are capped.
+    is_settled = all(capped_from >= (rule.original_length if isinstance(rule, LongRoPE) else length) for rule in rules)
+
+    def defers_below(own: nn.Module) -> float:
+        if scaling is not None or is_changed or not is_settled:
+            return 0
+        return length if parts[0].hard_limit or is_dynamic(own) else math.inf
+
+    return [(at, name, Angles(own, scaled, row.angles, length, True, defers_below(own))) for at, name, own in modules]
 
 
 def undo(model: nn.Module) -> None:
@@ -105,7 +113,7 @@ def _check(original: Any, config: Any, rotaries: dict[Any, Any], row: Rotation, 
 
 def _is_changed(original: nn.Module, fresh: nn.Module) -> bool:
     """A dynamic rule changes its own frequencies, and keeps the first ones."""
-    if "dynamic" in str(getattr(original, "rope_type", "")) or "longrope" in str(getattr(original, "rope_type", "")):
+    if is_dynamic(original) or "longrope" in str(getattr(original, "rope_type", "")):
         return False
     now = dict(original.named_buffers())
     return any(
