@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Names load on first use, because the command line lives in this package and --help must not wait for torch.
 _MODULES = ("checks", "compat", "functional", "lab", "migrate", "plot", "positions", "pretrained", "scaling", "testing")

@@ -100,7 +100,7 @@ def test_small_model(engine, model_type, run, tmp_path):
             assert distance(run(engine, done.output, inputs, *flags), ours) < SAME, done.method
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "qwen2", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "qwen2", "gemma3_text"])
 @pytest.mark.parametrize("engine", ENVIRONMENTS)
 def test_an_engine_refuses_a_method_that_only_posenc_applies(engine, model_type, run, tmp_path):
     small.save(tmp_path / "source", model_type)

@@ -48,7 +48,8 @@ def assert_right_or_loud(folder, model):
     for options in {}, {"trust_remote_code": False}:
         with pytest.raises(ValueError, match="trust_remote_code=True"):
             AutoModelForCausalLM.from_pretrained(folder, **options)
-    with pytest.raises(Exception, match="posenc.pretrained.load_model"):
+    # GPT-J's config does not check the value, so its model fails on it.
+    with pytest.raises(Exception, match="got str" if model.config.model_type == "gptj" else "pretrained.load_model"):
         type(model).from_pretrained(folder, attn_implementation="eager")
     for loaded in load_model(folder), AutoModelForCausalLM.from_pretrained(folder, **TRUSTED):
         assert type(loaded) is type(model)

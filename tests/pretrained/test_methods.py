@@ -121,6 +121,17 @@ def test_input_past_what_the_settings_cover_is_refused(implementation, options, 
         run(model, tiny.ids(most + 1))
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_positions_may_start_anywhere_but_gaps_and_attention_weights_are_refused(implementation):
+    model, ids = patch(tiny.build("llama", attn_implementation=implementation), method="rerope"), tiny.ids(LONG)
+    positions, mask = torch.arange(LONG)[None], torch.ones_like(ids)
+    assert_close(run(model, ids, position_ids=positions + 7), run(model, ids), atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="position_ids has gaps"):
+        run(model, ids, position_ids=positions + 9 * (positions > 20), attention_mask=mask)
+    with pytest.raises(ValueError, match="leave output_attentions out"):
+        run(model, ids, output_attentions=True)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_call_that_looks_both_ways_is_refused(method):
     model, ids = patch(tiny.build("llama"), method=method, length=LONG), tiny.ids(LONG)

@@ -133,11 +133,13 @@ def test_a_layout_that_the_family_has_wrong_is_caught_before_any_change(monkeypa
     assert_close(run(patch(model)), before, atol=1e-4, rtol=0)
 
 
-def test_frequencies_changed_by_hand_get_a_warning():
-    model = tiny.build("llama")
+def test_frequencies_changed_by_hand_are_not_put_back():
+    model, ids = tiny.build("llama"), tiny.ids(tiny.LENGTH)
     model.model.rotary_emb.inv_freq /= 2
-    with pytest.warns(UserWarning, match="not those of its config"):
+    expected = model(ids).logits
+    with pytest.raises(ValueError, match="not those of its config.*pass it as scaling="):
         patch(model)
+    assert_close(patch(model, scaling=posenc.scaling.Linear(2))(ids).logits, expected, atol=1e-4, rtol=0)
 
 
 def test_what_cannot_be_patched():

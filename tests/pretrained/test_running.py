@@ -36,8 +36,9 @@ def test_weights_saved_from_inside_a_wrapper(model_type, change, message, tmp_pa
     rename(source, change)
     with pytest.raises(ValueError, match=message):
         load_network(source)
+    method = "append" if model_type == "gpt2" else None
     with pytest.raises(ValueError, match=message):
-        extend(source, tmp_path / "out", length=32, check=False)
+        extend(source, tmp_path / "out", length=32, check=False, method=method)
     assert list(tmp_path.iterdir()) == [source]
 
 

@@ -179,7 +179,7 @@ def verdicts_on_recorded() -> list[Verdict]:
     """For a method that only posenc applies."""
     ours = True, "needs posenc installed, and trust_remote_code=True or posenc.pretrained.register_models()"
     return [
-        Verdict(name, row.version, *(ours if name == "transformers" else (False, "refuses to load it")))
+        Verdict(name, row.version, *(ours if name == "transformers" else (False, "cannot load it")))
         for name, row in ENGINES.items()
     ]
 

@@ -73,6 +73,7 @@ class Capped:
                 f"the input has {longest:,} tokens, but {self.method.method} was set up for at most "
                 f"{self.method.max_length:,}; patch or extend the model again for a larger length"
             )
+        _check_options(options, q_positions)
         if isinstance(self.encoding, ReRoPE):
             query = self.encoding.sharpened(query, q_positions, offset=keys - queries if mask is None else 0)
         if self.encoding is not None and self.method.method != WINDOW and not is_eager:
@@ -135,6 +136,21 @@ class Capped:
 
     def _moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
         return x if self.encoding is None else self.encoding.moved(x, positions, side)
+
+
+def _check_options(options: dict[str, Any], q_positions: Tensor | None) -> None:
+    """Refuse what a call asks for and would not get."""
+    if options.get("output_attentions"):
+        raise ValueError("this method keeps no attention weights past the trained length; leave output_attentions out")
+    ids = options.get("position_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.shape[1] < 3 or torch.compiler.is_compiling():
+        return
+    has_gap = ids.diff()[:, 1:] != 1
+    if q_positions is not None:
+        is_next = q_positions.diff() == 1
+        has_gap = has_gap & is_next[:, 1:] & is_next[:, :-1]  # among tokens that are not padding
+    if has_gap.any():
+        raise ValueError("this method counts distances in tokens, but position_ids has gaps; leave position_ids out")
 
 
 def positions_under(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ A model computes its angles in one module, and each attention layer applies them
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -30,7 +29,7 @@ def plan(parts: Sequence[Part], tower: Any, scaling: Scaling | None, length: int
     row: Any = parts[0].row
     modules = _replaceable(row, tower)
     layers = _layers(tower, row) if row.operands else []
-    scaled, _ = _checked(parts, tower, scaling, [type(layer) for layer, _ in layers])
+    scaled = _checked(parts, tower, scaling, [type(layer) for layer, _ in layers])
 
     def apply() -> None:
         for parent, name, original in modules:
@@ -45,13 +44,13 @@ def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, cappe
     """In place of each rotary module, one for the model's own rotation. It changes the angles only where it must."""
     row: Any = parts[0].row
     modules, length = _replaceable(row, tower), parts[0].length or 0
-    scaled, is_changed = _checked(parts, tower, scaling, [])
+    scaled = _checked(parts, tower, scaling, [])
     rules = [rule for each in scaled.values() if (rule := getattr(each, "scaling", None)) and rule.depends_on_length]
     # Far keys are moved by the frequencies for `length`, so those must be in force wherever distances are capped.
     is_settled = all(capped_from >= (rule.original_length if isinstance(rule, LongRoPE) else length) for rule in rules)
 
     def defers_below(own: nn.Module) -> float:
-        if scaling is not None or is_changed or not is_settled:
+        if scaling is not None or not is_settled:
             return 0
         return length if parts[0].hard_limit or is_dynamic(own) else math.inf
 
@@ -75,17 +74,18 @@ def _replaceable(row: Rotation, tower: Any) -> list[tuple[nn.Module, str, nn.Mod
     return modules
 
 
-def _checked(
-    parts: Sequence[Part], tower: Any, scaling: Scaling | None, layers: list[type]
-) -> tuple[dict[Any, RotaryBase], bool]:
-    """The new encodings by type of layer, and whether the model's frequencies have been changed since it was built."""
+def _checked(parts: Sequence[Part], tower: Any, scaling: Scaling | None, layers: list[type]) -> dict[Any, RotaryBase]:
+    """The new encodings by type of layer."""
     row: Any = parts[0].row
     own: dict[Any, Any] = {part.row.layer_type: part.encoding for part in parts}  # type: ignore[attr-defined]
     originals = {type(module): module for _, _, module in rotary_modules(tower)}.values()
     changes = [_is_changed(original, _check(original, tower.config, own, row, layers)) for original in originals]
-    if any(changes):
-        warnings.warn("this model's frequencies are not those of its config; patch follows the config", stacklevel=5)
-    return {name: _with_rule(part, scaling) for name, part in zip(own, parts, strict=True)}, any(changes)
+    if any(changes) and scaling is None:
+        raise ValueError(
+            "this model's frequencies are not those of its config, and patch would put them back; "
+            "set the rule in model.config and build the model again, or pass it as scaling="
+        )
+    return {name: _with_rule(part, scaling) for name, part in zip(own, parts, strict=True)}
 
 
 def _with_rule(part: Part, scaling: Scaling | None) -> RotaryBase:
