@@ -16,7 +16,6 @@ from posenc.migrate.recording import is_builtin
 
 _PLAIN = (bool, int, float, str, type(None), torch.device, torch.dtype)
 _REFLECTION = {"getattr", "vars", "__dict__"}
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def is_constant(value: Any) -> bool:
@@ -122,4 +121,5 @@ def _is_installed(value: Any) -> bool:
     home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     if getattr(home, "__name__", "__main__") == "__main__":
         return False
-    return (getattr(home, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
+    file = getattr(home, "__file__", None)
+    return file is None or file.startswith(tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))))
