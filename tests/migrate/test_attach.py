@@ -309,3 +309,29 @@ def test_detach_needs_the_model_that_was_attached():
         detach(encoder())
     with pytest.raises(ValueError, match="larger model"):
         detach(attach(encoder(), posenc.ALiBi(HEADS)).layers[0])
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_fewer_queries_under_the_causal_hint_are_the_last_rows(need_weights):
+    layer = attach(nn.MultiheadAttention(16, 2, batch_first=True), posenc.Rotary(8), cross_attention=())
+    x = torch.randn(2, 6, 16)
+    whole, last = (layer(q, x, x, is_causal=True, need_weights=need_weights)[0] for q in (x, x[:, -2:]))
+    torch.testing.assert_close(last, whole[:, -2:])
+
+
+def test_each_layer_drops_by_its_own_mode():
+    pe = posenc.Rotary(8)
+    layers = attach(nn.ModuleList(nn.MultiheadAttention(16, 2, dropout=0.5) for _ in range(2)), pe).eval()
+    layers[1].train()
+    x = torch.randn(6, 2, 16)
+    repeats = [torch.equal(*(layer(x, x, x, need_weights=False)[0] for _ in range(2))) for layer in layers]
+    assert (repeats, pe.training) == ([True, False], False)
+
+
+def test_a_subclass_of_a_layer_may_use_its_self_attention_for_anything():
+    class Pooling(nn.TransformerEncoderLayer):
+        def forward(self, x):
+            return self.self_attn(x[:1], x, x)[0]
+
+    with pytest.raises(ValueError, match=r"cross_attention=\['self_attn'\]"):
+        attach(Pooling(16, 2), posenc.Rotary(8))(torch.randn(6, 2, 16))

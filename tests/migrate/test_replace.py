@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import itertools
@@ -197,6 +198,34 @@ def test_no_attribute_that_the_module_read_can_be_set(make, before, after):
     replaced(model)
     with pytest.raises(AttributeError, match="the replaced module read step"):
         model.module.step = after
+
+
+class Gated(Stored):
+    def __init__(self):
+        super().__init__()
+        self.on, self.norm = False, nn.Identity()
+        self.register_buffer("first", None)
+
+    def __call__(self, x):
+        return super().__call__(x.flip(1) if self.on else x)
+
+    def forward(self, x):
+        if x.ndim != 3:
+            raise ValueError(f"{self.__class__.__name__} takes a batch")
+        with contextlib.suppress(AttributeError):
+            x = x + self.later
+        return self.norm(super().forward(x if self.first is None else x + self.first))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("on", True), ("norm", nn.Tanh()), ("drop", nn.Identity()), ("first", torch.tensor(3)), ("later", 3)],
+)
+def test_nor_can_a_child_an_empty_buffer_or_a_missing_attribute(name, value):
+    model = Model(Gated())
+    replaced(model)
+    with pytest.raises(AttributeError, match=f"the replaced module read {name}"):
+        setattr(model.module, name, value)
 
 
 def test_an_edited_table_or_global_is_noticed(monkeypatch):

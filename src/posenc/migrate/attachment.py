@@ -40,8 +40,8 @@ def attach(
 
     Args:
         cross_attention: the paths of the modules to leave alone, or `()` for none. All others are self-attention, where
-            fewer queries than keys are the last of them. torch's own layers need no listing. Without this argument, a
-            module outside them raises an error if it gets different queries and keys.
+            fewer queries than keys are the last of them. torch's own layers need no listing. Without this argument, any
+            other module raises an error if it gets different queries and keys.
         manual_embed: your code calls `encoding.embed` itself wherever it runs layers without their stack. Otherwise
             that raises an error, since the layers would get no positions.
 
@@ -75,7 +75,7 @@ def attach(
 
     owner = _owner(model, [*stacks, *attentions])
     owner.add_module(NAME, encoding.train(first.training))
-    in_layers = {module.self_attn for module in model.modules() if isinstance(module, _LAYERS)}
+    in_layers = {module.self_attn for module in model.modules() if type(module) in _LAYERS}
     for path, attention in attentions.items():
         facts = {
             "path": path,

@@ -275,7 +275,9 @@ def _inherit(probe: Probe, layout: Layout, ours: Replacement) -> None:
     for name, value in vars(module).items():
         if is_constant(value) and not hasattr(ours, name):
             setattr(ours, name, value)
-    ours._fixed = probe.reads.attributes - {"training", "dropout"}
+    ours._fixed = probe.reads.attributes - {"training"}
+    if any(output.dropout for output in ours._form.outputs):
+        ours._fixed -= {"dropout"}
     ours._variables = probe.reads.variables
     ours.train(module.training)
     ours.dropout.train(next((child for child in module.modules() if isinstance(child, nn.Dropout)), module).training)

@@ -36,12 +36,19 @@ def self_attention(
     causal = bool(is_causal) and attn_mask is None
     dropout = layer.dropout if layer.training else 0.0
     weights = None
-    if need_weights:
-        weights = _weights(encoding, q, k, bias, causal, dropout)
-        out = weights @ v
-        weights = weights.mean(1) if average_attn_weights else weights
-    else:
-        out = encoding.attend(q, k, v, causal=causal, dropout=dropout, bias=bias)
+    lends_mode = bool(dropout) and not encoding.training  # layers share the scheme, and each follows its own mode
+    if lends_mode:
+        encoding.train()
+    try:
+        if need_weights:
+            weights = _weights(encoding, q, k, bias, causal, dropout)
+            out = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+        else:
+            out = encoding.attend(q, k, v, causal=causal, dropout=dropout, bias=bias)
+    finally:
+        if lends_mode:
+            encoding.eval()
 
     out = layer.out_proj(
         (out.transpose(1, 2) if layer.batch_first or not is_batched else out.permute(2, 0, 1, 3)).flatten(2)
@@ -107,7 +114,7 @@ def _weights(encoding: Encoding, q: Tensor, k: Tensor, bias: Tensor | None, caus
     if bias is not None:
         scores = scores + bias
     if causal:
-        scores = scores + torch.full((queries, keys), -math.inf, device=q.device).triu(1)
+        scores = scores + torch.full((queries, keys), -math.inf, device=q.device).triu(1 + keys - queries)
     is_blind = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
     return torch.dropout(weights.to(q.dtype), dropout, True)

@@ -37,7 +37,7 @@ class Reads:
         self.variables: dict[tuple[str, str], Any] = {}
         self.numbers: set[int] = set()
         self.unseen: list[str] = []
-        self._names, self._strings = {"forward"}, set[str]()
+        self._names, self._strings = {"forward", "__call__"}, set[str]()
         self._functions: set[FunctionType] = set()
         self._owners: list[Any] = [child for child in module.modules() if not is_builtin(child)]
         known = None
@@ -46,12 +46,17 @@ class Reads:
             for owner in list(self._owners):
                 for name in sorted(self._names | self._strings):
                     self._read_attribute(owner, name)
-        own = {name for name, value in vars(module).items() if is_constant(value)}
-        named = own if self._names & _REFLECTION else own & self._names
+        # A name that it lacks now counts too, since code may catch the AttributeError.
+        named = {name for name in self._names if not hasattr(nn.Module, name)} - {"device", "dtype"}
+        named |= {name for name, value in vars(module).items() if is_constant(value)} & (
+            vars(module).keys() if self._names & _REFLECTION else self._names
+        )
         self.attributes = {name for name in named | self._strings if not _is_device(name, vars(module).get(name))}
 
     def _read_attribute(self, owner: Any, name: str) -> None:
         value = inspect.getattr_static(owner, name, None)
+        if name in ("__class__", "__name__"):
+            return  # as in an error message
         if isinstance(owner, ModuleType):
             self._read_global(vars(owner), name)
         elif value is inspect.getattr_static(nn.Module, name, None):
