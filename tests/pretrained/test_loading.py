@@ -27,7 +27,7 @@ def _isolated(tmp_path, monkeypatch):
     """No prompt waits, and what is registered or copied to transformers' cache is forgotten."""
     monkeypatch.setattr(transformers.dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 1)
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    for name in ("CONFIG", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT"):
+    for name in ("CONFIG", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_SEQUENCE_CLASSIFICATION"):
         monkeypatch.setattr(getattr(transformers, f"{name}_MAPPING"), "_extra_content", {})
 
 
@@ -83,6 +83,46 @@ def test_patching_the_base_model_is_saved_with_the_head(source, tmp_path):
     patch(model.model, method="rerope")
     model.save_pretrained(tmp_path / "saved")
     assert_right_or_loud(tmp_path / "saved", model)
+
+
+def test_models_that_share_a_config_are_patched_apart(source, tmp_path):
+    config = AutoConfig.from_pretrained(source)
+    patched, other = AutoModel.from_config(config), AutoModel.from_config(config)
+    patch(patched, method="rerope")
+    other.save_pretrained(tmp_path / "other")
+    assert "posenc" not in tiny.read(tmp_path / "other")
+
+
+def test_a_tower_is_not_patched_without_the_model_that_saves_it(tmp_path):
+    model = tiny.save_gemma3(tmp_path / "source")
+    with pytest.raises(ValueError, match="a part of a Gemma3Model, which would be saved without the change"):
+        patch(model.model.language_model, method="rerope")
+
+
+def test_its_config_builds_no_model_without_the_method(folder):
+    model = load_model(folder)
+    kind, config = type(model), model.config
+    builders = [
+        lambda: kind(config),
+        lambda: AutoModelForCausalLM.from_config(config),
+        lambda: AutoModelForCausalLM.from_pretrained(folder, config=config),
+        lambda: kind.from_pretrained(folder, config=type(config).from_pretrained(folder)),
+    ]
+    for build in builders:
+        with pytest.raises(ValueError, match=r"would lack the method .* copy\.deepcopy"):
+            build()
+    assert type(kind(unpatch(model).config)) is kind
+
+
+def test_a_causal_classifier(source, tmp_path):
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(source, id2label=dict(enumerate("abc")), pad_token_id=0)
+    model.save_pretrained(source)
+    folder = extend(source, tmp_path / "out", length=LONG).output
+    loaded = kind.from_pretrained(folder, **TRUSTED)
+    assert torch.equal(loaded(IDS).logits, patch(model, method="rerope")(IDS).logits)
+    classify = transformers.pipeline("text-classification", model=str(folder), **TRUSTED)
+    assert classify(tiny.TEXT[:60])[0]["label"] in "abc"
 
 
 def test_what_ran_is_what_is_saved(source, folder, tmp_path):
@@ -195,9 +235,16 @@ def test_an_adapter_keeps_the_method(folder, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*config file", "ignore:Unable to fetch")
-@pytest.mark.parametrize("base", ["patched", "patched afterwards", "another method", "unpatched", "released"])
+@pytest.mark.parametrize(
+    "base", ["patched", "patched inside", "patched afterwards", "another method", "unpatched", "released"]
+)
 def test_an_adapter_never_reloads_on_another_model_than_it_was_trained_on(base, source, folder, tmp_path):
+    def patched_inside(model):
+        patch(model.model, method="rerope")
+        return model
+
     model = {
+        "patched inside": lambda: with_adapter(patched_inside(tiny.reload(source))),
         "patched": lambda: with_adapter(patch(tiny.reload(source), method="rerope")),
         "patched afterwards": lambda: patch(with_adapter(tiny.reload(source)), method="rerope"),
         "another method": lambda: with_adapter(patch(load_model(folder), method="window")),
@@ -241,3 +288,6 @@ def test_a_dynamic_folder_does_not_remember_earlier_calls(model_type, tmp_path):
     for length in (LONG, 20, LONG, tiny.LENGTH, 9):
         assert torch.equal(run(model, IDS[:, :length]), run(tiny.reload(folder), IDS[:, :length]))
     assert json.loads(model.config.to_json_string()).get("posenc") is None
+    with pytest.raises(ValueError, match=r"cached keys go stale; call .*patch\(model, length=\)"):
+        model.generate(IDS[:1, :12], min_new_tokens=8, max_new_tokens=8)
+    assert patch(model, length=20).generate(IDS[:1, :12], min_new_tokens=8, max_new_tokens=8).shape == (1, 20)

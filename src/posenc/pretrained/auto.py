@@ -1,6 +1,6 @@
 """The classes through which transformers' Auto classes load an extended folder.
 
-Every such folder imports them from this module by name, so neither may be renamed.
+Every such folder imports them from this module by name, so none may be renamed.
 """
 
 from pathlib import Path
@@ -88,7 +88,12 @@ class PosencForImageTextToText(_Loader):
     classes = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"
 
 
+class PosencForSequenceClassification(_Loader):
+    classes = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
+
+
 def register() -> None:
     transformers.AutoConfig.register(record.MODEL_TYPE, PosencConfig, exist_ok=True)
-    transformers.AutoModelForCausalLM.register(PosencConfig, PosencForCausalLM, exist_ok=True)
-    transformers.AutoModelForImageTextToText.register(PosencConfig, PosencForImageTextToText, exist_ok=True)
+    for loader in _Loader.__subclasses__():
+        auto_class = getattr(transformers, loader.__name__.replace("Posenc", "AutoModel"))
+        auto_class.register(PosencConfig, loader, exist_ok=True)

@@ -148,6 +148,8 @@ def extend(
         )  # fmt: skip
         chosen = _best(plans, measured) if method == BEST else chosen
     method, change, notes, verdicts = chosen
+    if trained_length and trained_length < (limit := methods.length_of(found, source.config) or 0):
+        notes.append(f"input of {trained_length + 1:,} to {limit:,} tokens, which the source took, may change too")
     if check and measured is None and found.text_parts:
         remedy = "give text= a long text to measure that" if found.main.causal else "test that on your task"
         notes.append(f"the check does not show that the model uses distant text; {remedy}")

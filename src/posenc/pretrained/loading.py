@@ -8,7 +8,7 @@ from posenc.pretrained import record, running, saving
 from posenc.pretrained.checkpoint import Checkpoint
 from posenc.pretrained.description import describe
 from posenc.pretrained.keys import Config
-from posenc.pretrained.kinds.rotary.angles import forget_earlier_calls, is_dynamic
+from posenc.pretrained.kinds.rotary.angles import is_dynamic, start_afresh
 from posenc.pretrained.parts import describe_checkpoint
 from posenc.pretrained.patching import patch, towers
 from posenc.scaling import Scaling
@@ -61,7 +61,7 @@ def load_model(
         patch(network, **arguments)
     else:
         for module in filter(is_dynamic, network.modules()):
-            module.register_forward_pre_hook(forget_earlier_calls)
+            module.register_forward_pre_hook(start_afresh, with_kwargs=True)
     if checkpoint.is_sealed and scaling is None:
         saving.set_origin(network, name)
     return network

@@ -63,7 +63,8 @@ def patch(
     if method is None and (given := [name for name, value in settings.items() if value is not None]):
         raise ValueError(f"{given[0]} is a setting of a method; pass method='rerope', 'self-extend' or 'window'")
     capping = None if method is None else Capping(method, length, **settings)
-    roots = _roots(_checked(model))
+    whole = _whole(_checked(model), is_recorded=capping is not None or scaling is not None)
+    roots = _roots(whole)
     if capping is None and roots and (kept := record.method_in(earlier := saving.recorded(roots[0]))):
         capping, scaling = kept.for_length(length) if length else kept, scaling or record.rule_in(earlier)
 
@@ -73,7 +74,7 @@ def patch(
         plans = [_plan(root, scaling, length, capping) for root in roots]
     if not any(plan.steps for plan in plans):
         raise _refusal(model, capping)
-    _undo(model)
+    _undo(whole)
     for root, plan in zip(roots, plans, strict=True):
         for step in plan.steps:
             step()
@@ -85,10 +86,24 @@ def patch(
 
 def unpatch(model: Network) -> Network:
     """Give a model its own rotation and config back, and return it. One that is not patched stays as it is."""
-    _undo(_checked(model))
-    for root in _roots(model):
+    whole = _whole(_checked(model))
+    _undo(whole)
+    for root in _roots(whole):
         saving.rename(root)
     return model
+
+
+def _whole(model: Any, is_recorded: bool = False) -> nn.Module:
+    """The model whose config must say what `model` runs."""
+    holder = saving.holder(model)
+    if holder is None:
+        return model  # type: ignore[no-any-return]
+    if holder.config is model.config:
+        return holder  # type: ignore[no-any-return]
+    if is_recorded or saving.recorded(holder)[record.KEY]:
+        name = type(holder).__name__
+        raise ValueError(f"this is a part of a {name}, which would be saved without the change; pass the whole model")
+    return model  # type: ignore[no-any-return]
 
 
 @dataclass

@@ -20,7 +20,12 @@ MODEL_TYPE = "posenc"
 CODE_FILE = "modeling_posenc.py"
 CODE = '''"""This model's positions come from posenc, which must be installed. transformers finds its loaders here."""
 
-from posenc.pretrained.auto import PosencConfig, PosencForCausalLM, PosencForImageTextToText  # noqa: F401
+from posenc.pretrained.auto import (  # noqa: F401
+    PosencConfig,
+    PosencForCausalLM,
+    PosencForImageTextToText,
+    PosencForSequenceClassification,
+)
 '''
 _SEAL = {
     "model_type": MODEL_TYPE,
@@ -30,6 +35,7 @@ _SEAL = {
         "AutoConfig": "modeling_posenc.PosencConfig",
         "AutoModelForCausalLM": "modeling_posenc.PosencForCausalLM",
         "AutoModelForImageTextToText": "modeling_posenc.PosencForImageTextToText",
+        "AutoModelForSequenceClassification": "modeling_posenc.PosencForSequenceClassification",
     },
 }
 #: In place of hidden_size. A model's own class ignores the keys above, but needs that one, and its error shows this.

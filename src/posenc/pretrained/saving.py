@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,10 @@ from posenc.pretrained import record
 
 _ORIGIN = "_posenc_origin"
 _CHANGED = " (changed by posenc.pretrained.patch: load it, patch it, and pass the model itself)"
+_NOT_BUILT = (
+    "a model built from this config would lack the method that posenc recorded in it; "
+    "use copy.deepcopy(model) or posenc.pretrained.load_model"
+)
 
 
 class _Sealing:
@@ -30,6 +36,20 @@ class _Sealing:
         settings, unused = super().get_config_dict(*args, **kwargs)  # type: ignore[misc]
         return record.opened(settings), unused
 
+    @property
+    def name_or_path(self) -> Any:
+        """Every model reads this as it is built, and transformers has no hook for that moment."""
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_code.co_name == "__getattribute__":
+            caller = caller.f_back
+        if caller.f_code.co_name == "__init__" and caller.f_globals["__name__"] == "transformers.modeling_utils":
+            raise ValueError(_NOT_BUILT)
+        return super().name_or_path  # type: ignore[misc]
+
+    @name_or_path.setter
+    def name_or_path(self, value: Any) -> None:
+        self._name_or_path = str(value)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), vars(self)
 
@@ -39,12 +59,21 @@ def recorded(model: Any) -> dict[str, Any]:
     return {record.KEY: copy.deepcopy(vars(model.config).get(record.KEY))}
 
 
+def holder(model: nn.Module) -> Any:
+    """The larger model of transformers that this base model is a part of, and would be saved with; or None."""
+    if getattr(model, "base_model", None) is not model:
+        return None
+    # A module does not know its parent.
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    parents = (each for each in modules if any(child is model for child in vars(each).get("_modules", {}).values()))
+    return next((parent for parent in parents if _is_config(vars(parent).get("config"))), None)
+
+
 def write(model: Any, settings: Mapping[str, Any], limits: list[tuple[Any, str]]) -> None:
     """Give a model without a record this one. Each of `limits` is a module and a key of its config, to be raised."""
     if not settings:
         return
-    if getattr(model, "base_model", model) is not model:
-        _copy_configs(model)  # A base model keeps its own, since the model with the head shares that one.
+    _copy_configs(model)
     paths = {id(config): path for path, config in _configs(model.config)}
     replaced = {}
     for module, key in limits:

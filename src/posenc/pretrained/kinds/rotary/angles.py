@@ -93,6 +93,17 @@ def forget_earlier_calls(module: Any, args: Any = ()) -> None:
             setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq").clone())
 
 
+def start_afresh(module: Any, args: Any, kwargs: Any) -> None:
+    """A forward pre-hook for a dynamic rule, whose frequencies at a step would differ from those of the cached keys."""
+    positions = args[1] if len(args) > 1 else kwargs["position_ids"]
+    if positions.min() > 0 and positions.max() >= module.original_max_seq_len:
+        raise ValueError(
+            f"past {module.original_max_seq_len:,} tokens the dynamic rule changes its frequencies at every step, "
+            "so cached keys go stale; call posenc.pretrained.patch(model, length=) with the final length"
+        )
+    forget_earlier_calls(module)
+
+
 def own_modules(tower: nn.Module) -> Iterator[nn.Module]:
     """The modules of a model, without those of any other type of model inside it."""
     model_type = getattr(tower, "config").model_type  # noqa: B009 (for the type checker)
