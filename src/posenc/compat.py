@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from posenc import checks
-from posenc._stored_tables import TableMismatchError, first_mismatch
 from posenc.encodings import Sinusoidal
+from posenc.identify import TableMismatchError, first_mismatch
 
 __all__ = ["PositionalEncoding", "Positional_Encoding", "TableMismatchError", "positional_encoding"]
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from posenc import Additive, Encoding, RotaryBase, checks
-from posenc.migrate import wording
-from posenc.migrate.experiments import Experiments, batch_axes
-from posenc.migrate.fitting import Fit, fit_module, stored_identity
+from posenc.identify import with_options
+from posenc.migrate.fit.tables import Fit, fit_module, stored_identity
 from posenc.migrate.form import Form
-from posenc.migrate.identity import with_options
-from posenc.migrate.recording import Call
+from posenc.migrate.probe.experiments import Experiments, batch_axes
+from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.sandbox import all_tensors, joined, own_tensors, tensors_in
 from posenc.migrate.replacement import Replacement
-from posenc.migrate.report import Audit, Convention, Finding, Problem
-from posenc.migrate.sandbox import all_tensors, joined, own_tensors, tensors_in
+from posenc.migrate.report import wording
+from posenc.migrate.report.audit import Audit, Convention, Finding, Problem
 
 _NOT_ALONE = "This table stays, since replace swaps only modules that do nothing but add or return such a table."
 _BASE_100 = "Base 100 is also what base 10000 gives if the exponent is k/d and not 2k/d. Check that it is meant."

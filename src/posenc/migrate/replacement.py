@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from posenc import Sinusoidal, checks
 from posenc._ops.torch_compat import all_true
-from posenc._stored_tables import TableMismatchError, first_mismatch, rounding_of
+from posenc.identify import TableMismatchError, first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import REQUIRED, Axis, Form, Output
-from posenc.migrate.reading import is_constant
+from posenc.migrate.record.reading import is_constant
 
 _NEGATIVE = "a position is negative, and the replaced module wrapped or clamped those; do that before the call"
 
@@ -196,9 +196,9 @@ class Replacement(nn.Module):
         if loaded.shape != stored.shape:
             return f"expected {stored.shape}"
         old, new = stored.values.cpu().double(), loaded.cpu().double()
-        rounding = max(torch.finfo(rounding_of(values)).eps for values in (old, new))
-        drift = max(stored.shape, default=1) * 2.0**-22 if len(stored.shape) > 1 else 2.0**-22
-        return None if torch.allclose(new, old, rounding, drift) else "its values differ from the replaced module's"
+        share = 2 * max(tolerance(rounding_of(values)) for values in (old, new))
+        drift = tolerance(torch.float32, max(stored.shape) if len(stored.shape) > 1 else 0)
+        return None if torch.allclose(new, old, share, drift) else "its values differ from the replaced module's"
 
 
 def _cannot_change(name: str) -> str:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from posenc import checks
 from posenc._ops.torch_compat import share_hooks
+from posenc.identify import noise
 from posenc.migrate.auditing import audit_of, experiments_on
-from posenc.migrate.recording import Recorder
+from posenc.migrate.record.recorder import Recorder
 from posenc.migrate.replacement import Replacement
-from posenc.migrate.report import Audit
+from posenc.migrate.report.audit import Audit
 
 #: How much larger, as a share of its size, the change in a model's output may be than the error of the old table.
 _AMPLIFICATION = 20
@@ -80,9 +81,7 @@ def _compare(before: Sequence[Tensor], after: Sequence[Tensor], table_error: flo
     if [(x.shape, x.dtype) for x in before] != [(x.shape, x.dtype) for x in after]:
         raise ValueError("its output has other shapes or dtypes")
     for old, new in zip(before, after, strict=True):
-        allowed = 0.0
-        if old.is_floating_point() and old.numel():
-            share = 1e-4 + _AMPLIFICATION * min(table_error, 1e-3) + 8 * torch.finfo(old.dtype).eps
-            allowed = share * float(old.nan_to_num(0, 0, 0).abs().max())
+        size = float(old.nan_to_num(0, 0, 0).abs().max()) if old.is_floating_point() and old.numel() else 0.0
+        allowed = 2 * noise(old) + _AMPLIFICATION * min(table_error, 1e-3) * size
         if not torch.isclose(new, old, rtol=0, atol=allowed, equal_nan=True).all():
             raise ValueError(f"its output differs by {float((new.double() - old.double()).abs().max()):.2g}")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from posenc.migrate.identity import Identity, identify
+from posenc.identify import Identity, identify
 
 __all__ = ["Identity", "first_untrained", "identify"]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from posenc.migrate.recording import is_builtin
+from posenc.migrate.record.recorder import is_builtin
 
 _PLAIN = (bool, int, float, str, type(None), torch.device, torch.dtype)
 _REFLECTION = {"getattr", "vars", "__dict__"}

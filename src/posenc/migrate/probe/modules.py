@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from posenc.migrate.form import REQUIRED, Argument, Axis, Form, Output, Role
-from posenc.migrate.reading import Reads
-from posenc.migrate.recording import Call
-from posenc.migrate.sandbox import Sandbox, all_tensors, cloned, tensors_in
+from posenc.migrate.record.reading import Reads
+from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.sandbox import Sandbox, all_tensors, cloned, tensors_in
 
 #: Sizes for the axes of a probe. None of them is 2n − 1 for another, so each axis of a result can be traced back.
 _SIZES = (5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)

@@ -1,4 +1,4 @@
-"""Which formula, if any, made a table of position vectors."""
+"""Which formula, if any, made a table of position vectors or the frequencies of a rotation."""
 
 import itertools
 import math
@@ -9,12 +9,57 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from posenc import Sinusoidal, checks
-from posenc._stored_tables import rounding_of
+from posenc import checks, scaling
+from posenc.encodings import Sinusoidal
 
 NEAR = 0.25  # a trained table this close to a sinusoid began as one
 _HEAD = 16  # rows that rule out most candidates, which spares building each in full
 _FURTHEST_START = 2**16  # beyond it, float32 angles would excuse almost any values
+_BLOCK_ROWS = 4096
+
+
+class TableMismatchError(ValueError, RuntimeError):
+    """A stored table is not the sinusoid. It is a `RuntimeError` too, like other failures of `load_state_dict`."""
+
+
+def tolerance(dtype: torch.dtype, angle: Any = 0.0) -> Any:
+    """How far a number of size 1 may be off: by its rounding to `dtype`, and by that of a float32 `angle` behind it."""
+    return max(torch.finfo(dtype).eps, 2.0**-23) / 2 + (angle + 1) * 2.0**-22
+
+
+def noise(x: Tensor) -> float:
+    """How far summing in another order can move the values of a model's tensor."""
+    if not x.is_floating_point() or not x.numel():
+        return 0.0
+    return float(8 * tolerance(x.dtype, 10) * x.nan_to_num(0, 0, 0).abs().max())
+
+
+def rounding_of(table: Tensor) -> torch.dtype:
+    """The narrowest dtype that holds every value. A table may have been through it on its way to a wider one."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        if torch.equal(table.to(dtype).to(table.dtype), table):
+            return dtype
+    return torch.float64
+
+
+def first_mismatch(table: Tensor, sinusoid: Sinusoidal, offset: int = 0) -> str | None:
+    """Where `(rows, dim)` values differ from the formula by more than rounding and float32 angles explain."""
+    rounding = rounding_of(table)
+    frequencies = sinusoid.frequencies()
+    frequencies = frequencies.repeat_interleave(2) if sinusoid.layout == "interleaved" else frequencies.repeat(2)
+    frequencies = torch.cat((frequencies, frequencies.new_ones(1)))[: sinusoid.dim]  # an odd width may end in zeros
+    # A float32 angle is off by a few parts in 2^24, and more for a slow pair, whose exponent is large.
+    drift = frequencies * (2 + frequencies.log().abs())
+    for first in range(0, len(table), _BLOCK_ROWS):
+        rows = table[first : first + _BLOCK_ROWS].cpu().double()
+        positions = torch.arange(len(rows), device="cpu") + first + offset
+        exact = sinusoid.encode(positions, dtype=torch.float64)
+        allowed = tolerance(rounding, (positions[:, None] + sinusoid.start).abs() * drift)
+        wrong = ~((rows - exact).abs() <= allowed)
+        if wrong.any():
+            row, channel = wrong.nonzero()[0].tolist()
+            return f"row {first + row}, channel {channel} holds {rows[row, channel]:.6g}, not {exact[row, channel]:.6g}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,14 +109,15 @@ class _Slip(NamedTuple):
     extra: int
     cause: str
     floored: bool = False
+    first: int = 0  # what k starts at
 
     def exponents(self, pairs: Tensor, is_second: Tensor, dim: int) -> Tensor:
-        exponents = (self.step * pairs + self.extra * is_second).double() / dim
+        exponents = (self.step * (pairs + self.first) + self.extra * is_second).double() / dim
         return exponents.floor() if self.floored else exponents
 
     def formula(self, base: float, cosine_first: bool) -> str:
         division = "//" if self.floored else "/"
-        first = f"{self.step}k{division}d"
+        first = f"{self.step}(k{self.first}){division}d" if self.first else f"{self.step}k{division}d"
         second = f"({self.step}k+{self.extra}){division}d" if self.extra else first
         sine, cosine = (second, first) if cosine_first else (first, second)
         waves = f"sin(p / {base:g}^({sine})) and cos(p / {base:g}^({cosine}))"
@@ -87,6 +133,7 @@ _SLIPS = (
     _Slip(2, 0, "integer division gives every pair the same frequency", floored=True),
     _Slip(4, 0, "integer division leaves only two frequencies", floored=True),
     _Slip(-2, 0, "the exponent has the wrong sign"),
+    _Slip(2, 0, "the exponent starts at -1, so the first frequency is above 1", first=-1),
 )
 
 
@@ -123,8 +170,8 @@ def with_options(sinusoid: Sinusoidal, **changes: Any) -> Sinusoidal:
 class _Fit:
     def __init__(self, table: Tensor) -> None:
         self.table, self.dim = table, table.shape[1]
-        rounding = rounding_of(table)
-        self.rounding, self.epsilon = str(rounding).removeprefix("torch."), torch.finfo(rounding).eps
+        self.dtype = rounding_of(table)
+        self.rounding = str(self.dtype).removeprefix("torch.")
         self.filled = table.any(1)
         self.filled[2:] = True
 
@@ -133,7 +180,7 @@ class _Fit:
         return float((exact - self.table[:rows])[self.filled[:rows]].abs().max())
 
     def tolerance(self, start: int, top_frequency: float = 1.0) -> float:
-        return self.epsilon / 2 + (len(self.table) + abs(start) + 4) * top_frequency * 2.0**-22
+        return float(tolerance(self.dtype, (len(self.table) + abs(start) + 3) * top_frequency))
 
     def sinusoid(self) -> Identity:
         """The first candidate that fits, or else the nearest."""
@@ -231,3 +278,52 @@ class _Fit:
         frequency = self.table[3 - start, channel].asin() / 3
         base = float(f"{frequency ** (-1 / exponents[channel]):.2g}")
         return base if 1 < base < 1e12 else math.nan
+
+
+class Formula(NamedTuple):
+    """A base and a rule. `digits` is how many their numbers needed: of two that fit, the rounder was meant."""
+
+    digits: int
+    base: float
+    rule: scaling.Scaling | None
+
+
+def identify_frequencies(frequencies: Tensor, errors: Tensor, attention_factor: float = 1.0) -> Formula | None:
+    """The roundest formula that gives the frequency of each pair to within its error, if any does."""
+    dim, turning = 2 * len(frequencies), int((frequencies > errors).sum())
+    if turning == 0:
+        return None
+    spans = [(0, turning - 1), (0, turning // 4), (0, 1), (turning - 2, turning - 1)]
+    ratios = [(frequencies[a] / frequencies[b]) ** (dim / 2 / (b - a)) for a, b in spans if 0 <= a < b < turning]
+    for digits in (1, 2, 3, 5, 7):
+        bases = [10000.0] * (digits == 1) + [_rounded(float(ratio), digits) for ratio in ratios]
+        for base in dict.fromkeys(base for base in bases if 1 < base < 1e15):
+            plain = base ** (-2 * torch.arange(dim // 2, dtype=torch.float64, device="cpu") / dim)
+            for rule in _rules(plain / frequencies, turning, attention_factor, digits):
+                exact = plain if rule is None else plain.new_tensor([float(f) for f in rule.frequencies(dim, base)])
+                if ((exact - frequencies).abs() <= errors).all():
+                    return Formula(digits, base, rule)
+    return None
+
+
+def _rules(slowing: Tensor, turning: int, gain: float, digits: int) -> Iterator[scaling.Scaling | None]:
+    """The rules that might have divided the plain frequencies by `slowing`."""
+    first, last = (_rounded(float(slowing[k]), max(digits, 2)) for k in (0, turning - 1))
+    if not (0 < first < math.inf and 0 < last < math.inf):
+        return
+    yield None
+    yield scaling.Linear(first)
+    if turning < len(slowing):
+        yield scaling.Proportional(math.ceil(turning / len(slowing) * 1e4) / 1e4, first)
+    if first != 1 or last <= 1 or not (slowing.diff() > -0.02 * slowing[1:]).all():
+        return
+    for factor in dict.fromkeys((last, _rounded(math.exp(10 * min(max(gain - 1, 0), 2)), 2))):
+        for length in (2**power for power in range(4, 20)):
+            yield scaling.YaRN(factor, length)
+            yield scaling.YaRN(factor, length, truncate=False)
+            yield scaling.Llama3(factor, length)
+            yield scaling.Llama3(factor, length, high_freq_factor=1)
+
+
+def _rounded(number: float, digits: int) -> float:
+    return float(f"{number:.{digits}g}")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from posenc import Sinusoidal
-from posenc._stored_tables import first_mismatch, rounding_of
+from posenc.identify import first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import Form, Role
-from posenc.migrate.probing import Layout, Probe, Unexplained
-from posenc.migrate.reading import is_constant
-from posenc.migrate.recording import Call
+from posenc.migrate.probe.modules import Layout, Probe, Unexplained
+from posenc.migrate.record.reading import is_constant
+from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.sandbox import all_tensors, cloned, tensors_in
 from posenc.migrate.replacement import Replacement, StoredTensor
-from posenc.migrate.sandbox import all_tensors, cloned, tensors_in
 
 _TRAINING_CALLS = 40
 
@@ -109,7 +109,7 @@ class _Untouchable:
 class _Trial:
     def __init__(self, probe: Probe, layout: Layout, ours: Replacement, table: Tensor) -> None:
         self.probe, self.layout, self.ours = probe, layout, ours
-        self.rounding = max(torch.finfo(rounding_of(table)).eps, 2.0**-23)
+        self.rounding = rounding_of(table)
         self.length = layout.shape[layout.rows_axis]
         self.longest = len(table)
 
@@ -131,11 +131,11 @@ class _Trial:
             return False
         given = self.ours._by_role(*call)
         top = float(self.ours._positions(given, False).abs().max()) + abs(self.ours.sinusoid.start)
-        drift = self.rounding + (top + 4) * 2.0**-21
+        drift = 2 * tolerance(self.rounding, top + 3)
         for new, old in zip(tensors_in(ours), tensors_in(theirs), strict=True):
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 return False
-            allowed = drift + 2 * torch.finfo(old.dtype).eps * (old.abs().float() + 1) + 1e-6 * old.abs().float()
+            allowed = drift + 4 * tolerance(old.dtype) * (old.abs().float() + 1)
             if not ((new - old).abs() <= allowed / max(1 - self.ours.dropout.p, 0.01)).all():
                 return False
         return True
@@ -223,8 +223,8 @@ class _Trial:
         for output, expected, results in zip(self.ours._form.outputs, calm, zip(*runs, strict=True), strict=False):
             noisy = torch.stack(results).transpose(1, 2) if self.probe.swaps_axes else torch.stack(results)
             dropped = (noisy == 0) & (expected != 0) & output.dropout
-            tolerance = 4 * torch.finfo(noisy.dtype).eps
-            if not (dropped | torch.isclose(noisy * (keep if output.dropout else 1), expected, tolerance, 1e-6)).all():
+            share = 8 * tolerance(noisy.dtype)
+            if not (dropped | torch.isclose(noisy * (keep if output.dropout else 1), expected, share, 1e-6)).all():
                 return False
             # Dropout of whole tokens or channels is the same all along some axis.
             varies = ((dropped != dropped.narrow(n, 0, 1)).any() for n, size in enumerate(dropped.shape) if size > 1)

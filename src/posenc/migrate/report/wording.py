@@ -1,8 +1,8 @@
 """A module's form in words, and as an expression of posenc."""
 
 from posenc import Sinusoidal
+from posenc.identify import with_options
 from posenc.migrate.form import REQUIRED, Form, Output
-from posenc.migrate.identity import with_options
 
 
 def in_words(form: Form) -> str:

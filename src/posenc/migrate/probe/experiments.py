@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from posenc._ops.torch_compat import tree_map_only
-from posenc.migrate.recording import Inputs, Recorder, Recording
-from posenc.migrate.sandbox import tensors_in
+from posenc.identify import noise
+from posenc.migrate.record.recorder import Inputs, Recorder, Recording
+from posenc.migrate.record.sandbox import tensors_in
 
 _MOST_ATTEMPTS = 24
 _MOST_PREFIX_TOKENS = 2  # such as a class token, that a model puts before the others
@@ -87,7 +88,7 @@ class Experiments:
                 continue
             axis = axes[0]
             rows = self.lead.shape[self.batch_dim]  # type: ignore[union-attr, index]
-            if before.shape[axis] == rows and _distance(after, after.narrow(axis, 0, 1)) > 10 * _noise(after):
+            if before.shape[axis] == rows and _distance(after, after.narrow(axis, 0, 1)) > 10 * noise(after):
                 again = self.recorder.attempt(inputs, other_seed=True)
                 return again is not None and all(map(torch.equal, again.outputs, recording.outputs))
         return False
@@ -112,9 +113,9 @@ class Experiments:
                 continue
             along = [n for n, size in enumerate(before.shape) if 0 <= size - len(order) <= _MOST_PREFIX_TOKENS]
             subsets = (subset for count in range(3) for subset in itertools.combinations(along, count))
-            if not any(_distance(_reordered(before, subset, order), after) <= _noise(before) for subset in subsets):
+            if not any(_distance(_reordered(before, subset, order), after) <= noise(before) for subset in subsets):
                 return False
-            responds |= _distance(before, other) > 10 * _noise(before)
+            responds |= _distance(before, other) > 10 * noise(before)
         return responds
 
     def _possible_batch_axes(self, tensor: Tensor, rows: int) -> list[int | None]:
@@ -147,9 +148,9 @@ def batch_axes(before: Any, after: Any) -> list[int]:
         return []
     if before.shape != after.shape:
         return [axis for axis in range(before.ndim) if before.shape[axis] != after.shape[axis]]
-    if _distance(before, after) <= _noise(before):
+    if _distance(before, after) <= noise(before):
         return []
-    return [axis for axis in range(before.ndim) if _distance(before.flip(axis), after) <= _noise(before)]
+    return [axis for axis in range(before.ndim) if _distance(before.flip(axis), after) <= noise(before)]
 
 
 def _likeness_to_tokens(x: Tensor) -> int:
@@ -188,11 +189,3 @@ def _reordered(x: Tensor, axes: tuple[int, ...], order: Tensor) -> Tensor:
 
 def _distance(a: Tensor, b: Tensor) -> float:
     return float((a.cpu().double() - b.cpu().double()).nan_to_num(0).abs().max()) if a.numel() else 0.0
-
-
-def _noise(x: Tensor) -> float:
-    """How far summing in another order can move a model's output."""
-    if not x.is_floating_point() or not x.numel():
-        return 0.0
-    size = float(x.nan_to_num(0, 0, 0).abs().max())
-    return size * max(2e-5, 4 * torch.finfo(x.dtype).eps)

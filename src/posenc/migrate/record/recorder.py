@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from posenc.migrate.sandbox import Sandbox, advance_random_state, all_tensors, cloned, is_plain, tensors_in
+from posenc.migrate.record.sandbox import Sandbox, advance_random_state, all_tensors, cloned, is_plain, tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from posenc import Encoding, Sinusoidal
-from posenc._stored_tables import first_mismatch
-from posenc.migrate import matching
+from posenc.identify import NEAR, Identity, first_mismatch, identify, with_options
 from posenc.migrate.form import Form
-from posenc.migrate.identity import NEAR, Identity, identify, with_options
-from posenc.migrate.probing import Layout, Probe, Unexplained
-from posenc.migrate.recording import Call
+from posenc.migrate.probe.modules import Layout, Probe, Unexplained
+from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.sandbox import all_tensors, tensors_in
 from posenc.migrate.replacement import Replacement
-from posenc.migrate.report import Kind, Problem
-from posenc.migrate.sandbox import all_tensors, tensors_in
+from posenc.migrate.report.audit import Kind, Problem
+from posenc.migrate.verify import trial
 
 SAMPLE_ROWS = 512
 _FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
@@ -129,7 +128,7 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     skipped = _blank_row(table)
     exact = fit.sinusoid.table(len(table), dtype=torch.float64, device="cpu")
     fit.error = float((exact - table.cpu())[skipped:].abs().max())
-    fit.form, fit.dropout = matching.with_dropout(probe, layout, fit.form)
+    fit.form, fit.dropout = trial.with_dropout(probe, layout, fit.form)
     fit.details |= {"wrong_frequencies": found.formula} if found.formula else {}
     fit.details |= {"merged_positions": f"positions {merged} and {merged + 1} get one vector"} if merged else {}
     if fit.details:
@@ -139,14 +138,14 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     if mismatch := first_mismatch(table[skipped:], fit.sinusoid, skipped):
         raise Unexplained(f"its table is near the sinusoid, but {mismatch}")
     fit.form = fit.form._replace(blank=skipped - 1 if skipped else None)
-    fit.replacement = matching.replacement(probe, layout, fit.form, fit.sinusoid, fit.dropout, table)
+    fit.replacement = trial.replacement(probe, layout, fit.form, fit.sinusoid, fit.dropout, table)
     fit.form = fit.replacement._form
     return fit
 
 
 def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
     assert fit.form is not None
-    if not matching.is_linear(probe, layout):
+    if not trial.is_linear(probe, layout):
         raise Unexplained("it has a learned table, and does more than add it")
     fit.kind = "learned"
     return fit

@@ -1,0 +1,1 @@
+"""Step 2 of an audit: run the model, and its modules alone, on made-up input."""
