@@ -16,6 +16,7 @@ NEAR = 0.25  # a trained table this close to a sinusoid began as one
 _HEAD = 16  # rows that rule out most candidates, which spares building each in full
 _FURTHEST_START = 2**16  # beyond it, float32 angles would excuse almost any values
 _BLOCK_ROWS = 4096
+_WAVE_ROWS = 512  # more than a row of any grid has
 
 
 class TableMismatchError(ValueError, RuntimeError):
@@ -32,6 +33,21 @@ def noise(x: Tensor) -> float:
     if not x.is_floating_point() or not x.numel():
         return 0.0
     return float(8 * tolerance(x.dtype, 10) * x.nan_to_num(0, 0, 0).abs().max())
+
+
+def is_waves(x: Tensor) -> bool:
+    """Whether along some axis all values follow sines, each with a frequency of its own, and not all are constant."""
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    if not x.is_floating_point() or not x.isfinite().all() or sum(size > 1 for size in x.shape) < 2:
+        return False
+    allowed = 6 * tolerance(rounding_of(x), _WAVE_ROWS) * float(x.abs().max())
+    for axis in (axis for axis, size in enumerate(x.shape) if size >= 4):
+        rows = x.movedim(axis, 0)[:_WAVE_ROWS].flatten(1).double()
+        middle, around = rows[1:-1], rows[:-2] + rows[2:]  # for a sine, `around` is 2 cos(frequency) times `middle`
+        factor = ((middle * around).sum(0) / middle.square().sum(0).clamp(min=1e-30)).clamp(-2, 2)
+        if (around - factor * middle).abs().max() <= allowed < rows.diff(dim=0).abs().max():
+            return len(rows.abs().unique()) > 2
+    return False
 
 
 def rounding_of(table: Tensor) -> torch.dtype:

@@ -312,12 +312,6 @@ DECEPTIVE = {
         lambda: variant(lambda self, x: x + self.pe[0, torch.arange(x.size(1)).clamp(max=280)]),
         "no formula",
     ),
-    "takes a mask": (
-        lambda: variant(
-            lambda self, x, mask=None: x + self.pe[:, : x.size(1)] * (1 if mask is None else mask[..., None])
-        ),
-        "argument mask",
-    ),
     "detaches": (lambda: variant(lambda self, x: x.detach() + self.pe[:, : x.size(1)]), "stops the gradient"),
     "clips": (lambda: variant(lambda self, x: (x + self.pe[:, : x.size(1)]).clamp(min=-9)), "other values"),
     "multiplies": (lambda: variant(lambda self, x: x * self.pe[:, : x.size(1)]), "not its input plus a table"),

@@ -32,8 +32,8 @@ def test_what_is_said_of_a_sound_module():
     assert found.checkpoint_bytes == LIMIT * DIM * 4
     exact = posenc.Sinusoidal(DIM, base=500, layout="sin_cos", start=1).table(LIMIT, dtype=torch.float64)
     assert found.error == pytest.approx(float((module.pe[:, 0] - exact).abs().max()))
-    options = "base=500.0, layout='sin_cos', start=1, input_scale=4.0, dropout=0.3, seq_dim=0"
-    assert found.python == f"posenc.Sinusoidal(dim=16, {options})"
+    sinusoid = "posenc.Sinusoidal(dim=16, base=500.0, layout='sin_cos', start=1, input_scale=4.0, seq_dim=0)"
+    assert found.python == f"posenc.migrate.drop_in({sinusoid}, tables={{'pe': (300, 1, 16)}}, dropout=0.3)"
     assert found.python in str(audit)
 
 
@@ -103,7 +103,7 @@ def test_a_class_token_does_not_hide_blindness_and_numpy_noise_is_no_fault():
 def test_the_formula_that_fits_and_the_first_merge_are_given():
     wrong = only_finding(Model(Stored(by_channel(lambda c: 2 * c / DIM))))
     assert "cos(p / 10000^((4k+2)/d))" in wrong.details["wrong_frequencies"]
-    assert wrong.python == "posenc.Sinusoidal(dim=16)"
+    assert wrong.python == "posenc.migrate.drop_in(posenc.Sinusoidal(dim=16), ignored=['pe'])"
     assert "256 and 257" in only_finding(Model(pasted.CountsInItsDtype()).bfloat16()).details["merged_positions"]
 
 
@@ -186,7 +186,7 @@ def test_whether_the_model_sees_order(ids, padding):
 
     assert problems(Classifier(nn.Identity())) == ("order_blind",)
     assert problems(Classifier(nn.Identity(), noise=1.0)) == ("order_blind",)
-    assert problems(Classifier(nn.Identity(), causal=True)) == ()
+    assert problems(Classifier(nn.Identity(), causal=True)) == ("no_positions",)
     assert problems(Classifier(Stored())) == ()
     assert problems(posenc.attach(Classifier(nn.Identity()), posenc.Rotary(DIM // 2))) == ()
 
@@ -205,7 +205,16 @@ def test_what_is_known_of_modules_that_cannot_be_replaced():
     with_tokens = pasted.variant(lambda self, ids: self.words(ids) + self.pe[:, : ids.size(1)])
     with_tokens.words, with_tokens.pe = nn.Embedding(pasted.VOCABULARY, DIM), table(base=100)[None]
     found = only_finding(Model(with_tokens, lambda module, ids, x: module(ids)))
-    assert (found.kind, found.convention.base, "k/d and not 2k/d" in found.notes[-1]) == ("unexplained", 100, True)
+    assert (found.kind, found.convention.base, "k/d and not 2k/d" in found.notes[-1]) == ("sinusoid", 100, True)
+
+
+def test_a_module_with_an_argument_of_its_own_is_sound_and_stays():
+    def masked(self, x, mask=None):
+        return x + self.pe[:, : x.size(1)] * (1 if mask is None else mask[..., None])
+
+    audit = posenc.replace(Model(pasted.variant(masked)), (tokens(),))
+    assert (audit.verdict, audit.replaced, audit.findings[0].kind) == ("sound", (), "sinusoid")
+    assert "It stays, since its argument mask" in audit.findings[0].notes[0]
 
 
 def test_a_model_with_a_fixed_batch_size_and_one_without_a_batch():

@@ -50,13 +50,28 @@ def test_each_kind_is_replaced(name):
     assert model(tokens(1, LIMIT + 9)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", sorted(SOUND.keys() - {"direct forward", "offset", "position ids"}))
-@pytest.mark.slow
-def test_the_line_of_python_equals_the_module(name):
-    model, ids = SOUND[name]().eval(), tokens()
-    function = eval(posenc.audit(model, (ids,)).findings[0].python)
-    function = function.eval() if isinstance(function, nn.Module) else function
-    close(model.use(function, ids, model.tokens(ids)), model.use(model.module, ids, model.tokens(ids)), DRIFT)
+LEARNED = {
+    "parameter": lambda: Model(Stored(torch.randn(LIMIT, DIM), storage="trained", scale=4.0, dropout=0.1)),
+    "parameter of zeros": lambda: Model(Stored(torch.zeros(LIMIT, DIM), storage="trained")),
+    "lookup": lambda: Model(pasted.Lookup(freeze=False)),
+    "bare lookup": lambda: Model(nn.Embedding(LIMIT, DIM), lambda module, ids, x: x + module(torch.arange(x.size(1)))),
+}
+
+
+@pytest.mark.parametrize("make", [*SOUND.values(), *LEARNED.values()], ids=[*SOUND, *LEARNED])
+def test_the_line_of_python_has_the_modules_call_and_loads_its_checkpoint(make):
+    model, ids = make().eval(), tokens()
+    python = posenc.audit(model, (ids,)).findings[0].python
+    for weight in model.module.parameters():
+        if weight.requires_grad:
+            nn.init.normal_(weight)
+    rewritten = copy.deepcopy(model)
+    rewritten.deep["inner"][0] = eval(python)
+    rewritten.eval().load_state_dict(model.state_dict(), strict=True)
+    close(rewritten(ids), model(ids), DRIFT)
+    rewritten.load_state_dict(rewritten.state_dict(), strict=True)
+    x = model.tokens(ids).bfloat16()
+    close(model.use(rewritten.module.bfloat16(), ids, x).float(), model.use(model.module, ids, x.float()), 0.2)
 
 
 COMBINATIONS = itertools.product(("1Ld", "L1d", "Ld"), ("buffer", "unsaved", "frozen", "attribute"))
@@ -252,7 +267,7 @@ def test_a_module_that_reads_shared_state_stays(name):
     type(model.module).shift = 0 if name == "shift" else None
     audit = posenc.replace(model, (tokens(),))
     assert audit.replaced == ()
-    assert f"It reads {name}, which could change" in audit.findings[0].notes[0]
+    assert f"It stays, since it reads {name}, which could change" in audit.findings[0].notes[0]
 
 
 def test_a_dropout_of_zero_can_be_raised():

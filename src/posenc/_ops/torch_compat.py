@@ -1,5 +1,6 @@
 """Every private name of torch that posenc uses. tests/_ops/test_torch_compat.py fails if torch changes one."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -63,6 +64,37 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 def watched() -> bool:
     """Whether anything at all looks at the operations that run."""
     return transformed() or _C._len_torch_dispatch_stack() > 0
+
+
+def softmax_is_watched() -> bool:
+    """Whether a dispatch mode needs attention to be one softmax over all its scores, as that of `audit` does."""
+    if not _C._len_torch_dispatch_stack():
+        return False
+    return any(hasattr(mode, "needs_a_softmax") for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def name_of(operator: Any) -> str:
+    """As a dispatch mode sees it, without its namespace, its overload and the mark of working in place."""
+    return str(operator._schema.name.partition("::")[2].removesuffix("_"))
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether it is only a way to call other operators."""
+    keys = _C.DispatchKey.CompositeImplicitAutograd, _C.DispatchKey.CPU
+    return [_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys] == [True, False]
+
+
+def arguments_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    given = arguments_of(operator, args, kwargs)
+    return [given.get(each.name) for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def constant_in_graphs(function: Function) -> Function:
@@ -175,7 +207,15 @@ def share_hooks(source: nn.Module, target: nn.Module) -> None:
 
 def eager_only() -> AbstractContextManager[Any]:
     """Run compiled modules as plain Python, without loading the compiler where nothing has used it."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    may_compile = "torch._dynamo" in sys.modules or "torch.nn.attention.flex_attention" in sys.modules
+    return torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Its `__torch_dispatch__` sees every operator that runs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 class ConvertedModule(nn.Module):

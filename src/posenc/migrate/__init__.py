@@ -3,19 +3,22 @@
 from posenc.identify import Identity, identify
 from posenc.migrate.attachment import attach, detach
 from posenc.migrate.auditing import audit
+from posenc.migrate.dropping_in import drop_in
 from posenc.migrate.replacement import Replacement
 from posenc.migrate.replacing import replace
-from posenc.migrate.report.audit import Audit, Convention, Finding
+from posenc.migrate.report.result import Audit, Convention, Finding, Layer
 
 __all__ = [
     "Audit",
     "Convention",
     "Finding",
     "Identity",
+    "Layer",
     "Replacement",
     "attach",
     "audit",
     "detach",
+    "drop_in",
     "identify",
     "replace",
 ]

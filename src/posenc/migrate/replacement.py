@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from posenc import Sinusoidal, checks
+from posenc import Learned, Sinusoidal, checks
 from posenc._ops.torch_compat import all_true
 from posenc.identify import TableMismatchError, first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import REQUIRED, Axis, Form, Output
@@ -34,7 +34,7 @@ class Replacement(nn.Module):
     Changing anything that the old module read raises an error.
 
     Attributes:
-        sinusoid: the formula, with the input scale.
+        sinusoid: the formula, with the input scale. From `drop_in` it may be a `Learned` table.
         dropout: an `nn.Dropout`.
         save_table: whether `state_dict()` holds the old module's entries.
     """
@@ -42,7 +42,7 @@ class Replacement(nn.Module):
     #: The global constants that the old module read, by the name of their Python module and their own.
     _variables: Mapping[tuple[str, str], Any] = {}
 
-    def __init__(self, sinusoid: Sinusoidal, form: Form, dropout: float = 0.0) -> None:
+    def __init__(self, sinusoid: Sinusoidal | Learned, form: Form, dropout: float = 0.0) -> None:
         super().__init__()
         self.sinusoid, self.dropout = sinusoid, nn.Dropout(dropout)
         self.save_table = False
@@ -189,6 +189,7 @@ class Replacement(nn.Module):
             table = loaded.squeeze((0, 1)) if loaded.ndim == 3 else loaded
             if table.shape[1:] != (self.sinusoid.dim,):
                 return f"expected {stored.shape}, with any number of rows"
+            assert isinstance(self.sinusoid, Sinusoidal)
             skipped = 0 if stored.blank is None else stored.blank + 1
             return first_mismatch(table[skipped:], self.sinusoid, stored.offset + skipped)
         if not stored.matters:

@@ -13,7 +13,7 @@ from posenc.identify import noise
 from posenc.migrate.auditing import audit_of, experiments_on
 from posenc.migrate.record.recorder import Recorder
 from posenc.migrate.replacement import Replacement
-from posenc.migrate.report.audit import Audit
+from posenc.migrate.report.result import Audit
 
 #: How much larger, as a share of its size, the change in a model's output may be than the error of the old table.
 _AMPLIFICATION = 20
@@ -54,9 +54,9 @@ def replace(
         for path, old in places:
             share_hooks(old, swaps[old])
             _put(model, path, swaps[old])
-        after = Recorder(model).run(experiments.inputs).outputs
+        after = Recorder(model, copies_all=True).run(experiments.example).outputs
         _compare(
-            experiments.base.outputs,
+            experiments.whole.outputs,
             after,
             max(finding.error or 0 for finding in audit.findings if finding.path in new),
         )

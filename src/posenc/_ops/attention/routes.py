@@ -7,7 +7,7 @@ from torch import Tensor
 
 from posenc._ops.attention import autograd, capped, compiled, content, masks, planning, ready, scores, sdpa
 from posenc._ops.attention.call import Call
-from posenc._ops.torch_compat import autocasting, compiling_plainly, transformed
+from posenc._ops.torch_compat import autocasting, compiling_plainly, softmax_is_watched, transformed
 
 
 def attend(call: Call) -> Tensor:
@@ -23,7 +23,7 @@ def attend(call: Call) -> Tensor:
     if batch == 0 or queries == 0 or keys == 0:
         return _zeros(call)
     call = sdpa.with_positive_scale(call)
-    if not transformed():
+    if not transformed() and not softmax_is_watched():
         return _eager(call)
     if compiling_plainly() and compiled.is_worthwhile(call):
         return _with_width_of(v, _compiled(sdpa.with_one_width(call) if q.is_cpu else call))

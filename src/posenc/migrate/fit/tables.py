@@ -1,5 +1,6 @@
 """From what a module does to what it is: a sinusoid with a replacement, a learned table, a fault, or unexplained."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -8,18 +9,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from posenc import Encoding, Sinusoidal
-from posenc.identify import NEAR, Identity, first_mismatch, identify, with_options
+from posenc import Encoding, Learned, Sinusoidal
+from posenc.identify import NEAR, Identity, first_mismatch, identify, is_waves, with_options
+from posenc.migrate.fit.rotation import FIRST_MERGE
 from posenc.migrate.form import Form
-from posenc.migrate.probe.modules import Layout, Probe, Unexplained
+from posenc.migrate.probe.modules import Layout, Probe, Unexplained, UnknownCall
 from posenc.migrate.record.recorder import Call
-from posenc.migrate.record.sandbox import all_tensors, tensors_in
+from posenc.migrate.record.sandbox import all_tensors, tensors_in, with_noise
 from posenc.migrate.replacement import Replacement
-from posenc.migrate.report.audit import Kind, Problem
+from posenc.migrate.report.problems import Problem
+from posenc.migrate.report.result import Kind
 from posenc.migrate.verify import trial
 
 SAMPLE_ROWS = 512
-_FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
 
 
 @dataclass
@@ -32,9 +34,13 @@ class Fit:
     dropout: float = 0.0
     details: dict[Problem, str] = dataclasses.field(default_factory=dict)
     replacement: Replacement | None = None
+    equal: Replacement | None = None  # that, even where it could not be swapped in
+    learned: Replacement | None = None  # the same for a learned table
+    start: int = 0  # the rows of a learned table before position 0
     error: float | None = None
     max_length: int | None = None
     reason: str = ""
+    is_opaque: bool = False  # unexplained for how it is called, and not for what it gives
     sample: Tensor | Encoding | None = None
 
     def keep_sample(self, table: Tensor) -> None:
@@ -46,6 +52,12 @@ def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
     probe = Probe(module, calls)
     if not isinstance(probe.first, Tensor) and type(probe.first) is not int:
         return None
+    zeros = [weight for weight in module.parameters() if weight.requires_grad and weight.ndim > 1 and not weight.any()]
+    with with_noise(zeros):  # a learned table may start as zeros
+        return _fit(Probe(module, calls) if zeros else probe)
+
+
+def _fit(probe: Probe) -> Fit | None:
     fit = Fit("unexplained")
     try:
         layout = Layout(probe)
@@ -56,7 +68,9 @@ def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
     except Unexplained as reason:
         if _returns_a_trained_table(probe):
             return Fit("learned", reason="it returns its whole table")
-        return dataclasses.replace(fit, kind="unexplained", replacement=None, reason=str(reason))
+        return dataclasses.replace(
+            fit, kind="unexplained", reason=str(reason), is_opaque=fit.form is None or isinstance(reason, UnknownCall)
+        )
 
 
 def stored_identity(tensor: Tensor) -> Identity | None:
@@ -77,7 +91,9 @@ def _constant(probe: Probe, layout: Layout) -> Fit | None:
     if not isinstance(probe.first, Tensor) or probe.first.ndim < 2:
         return None
     results = [probe.outputs(probe.filled(shape)) for shape in (probe.first.shape, layout.shape)]
-    if not all(outputs and outputs[0].ndim and outputs[0].numel() for outputs in results):
+    if not all(
+        outputs and outputs[0].ndim and outputs[0].numel() and not outputs[0].is_complex() for outputs in results
+    ):
         return None
     vector, resized = (outputs[0].reshape(-1, outputs[0].shape[-1])[0] for outputs in results)
     if vector.shape != resized.shape or len(vector) < 4 or len(vector.unique()) < 2 or not vector.isfinite().all():
@@ -99,11 +115,13 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     assert fit.form is not None
     weights = dict(probe.module.named_parameters())
     sample = layout.table(layout.shape[layout.rows_axis])
-    is_waves = sample is not None and _could_be_waves(sample[-2:]) and not torch.equal(sample, sample.round())
-    if fit.form.main == "positions" and not is_waves:
+    may_be_waves = sample is not None and _could_be_waves(sample[-2:]) and not torch.equal(sample, sample.round())
+    if fit.form.main == "positions" and not may_be_waves:
         return None  # a table of tokens, or a one-hot code
     if sample is None:
         raise Unexplained("the size of its result does not follow its input")
+    if is_waves(sample) and not weights and sample[-2:].square().mean() > 0.75:  # a sinusoid's is a half
+        raise Unexplained("it gives cosines without their sines")
     table, fit.max_length = layout.longest()
     fit.keep_sample(table)
     trainable = [name for name, weight in weights.items() if weight.requires_grad]
@@ -138,8 +156,12 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     if mismatch := first_mismatch(table[skipped:], fit.sinusoid, skipped):
         raise Unexplained(f"its table is near the sinusoid, but {mismatch}")
     fit.form = fit.form._replace(blank=skipped - 1 if skipped else None)
-    fit.replacement = trial.replacement(probe, layout, fit.form, fit.sinusoid, fit.dropout, table)
-    fit.form = fit.replacement._form
+    fit.equal = trial.replacement(probe, layout, fit.form, fit.sinusoid, fit.dropout, table)
+    fit.form = fit.equal._form
+    if probe.reads.unseen:
+        fit.reason = f"it stays, since it reads {probe.reads.unseen[0]}, which could change unseen by a replacement"
+    else:
+        fit.replacement = fit.equal
     return fit
 
 
@@ -148,6 +170,17 @@ def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
     if not trial.is_linear(probe, layout):
         raise Unexplained("it has a learned table, and does more than add it")
     fit.kind = "learned"
+    weight, *others = sorted(probe.module.parameters(), key=Tensor.numel, reverse=True)
+    table = layout.table(layout.shape[layout.rows_axis])
+    rows = weight.detach().reshape(-1, weight.shape[-1])
+    if others or table is None or rows.shape[1] != table.shape[1]:
+        return fit
+    fit.start = int((rows - table[0]).abs().amax(1).argmin())
+    seq_dim = -2 if fit.form.seq_axis is None else fit.form.seq_axis
+    learned = Learned.from_weight(rows, start=fit.start, input_scale=_input_scale(probe, layout), seq_dim=seq_dim)
+    with contextlib.suppress(Unexplained):
+        form, rate = trial.with_dropout(probe, layout, fit.form)
+        fit.learned = trial.tried(probe, layout, form, learned, rate, table)
     return fit
 
 
@@ -191,7 +224,7 @@ def _in_order(form: Form, table: Tensor) -> tuple[Form, Tensor, int | None]:
     if repeats.any():
         first = int(repeats.nonzero()[0])
         is_clamped = repeats[first:].all()
-        return form, table, first if first >= _FIRST_MERGE - 2 and not is_clamped else None
+        return form, table, first if first >= FIRST_MERGE - 2 and not is_clamped else None
     returns = (table[4:] == table[0]).all(1).nonzero()
     period = int(returns[0]) + 4 if len(returns) else 0
     if period and torch.equal(table[period:], table[:-period]):

@@ -1,53 +1,41 @@
 """Runs of the whole model on changed inputs: which axis is the batch, and does order reach the output?"""
 
 import itertools
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from posenc._ops.torch_compat import tree_map_only
 from posenc.identify import noise
-from posenc.migrate.record.recorder import Inputs, Recorder, Recording
-from posenc.migrate.record.sandbox import tensors_in
+from posenc.migrate.probe.attention import SHORT
+from posenc.migrate.record.example import Example, repeated
+from posenc.migrate.record.recorder import Recorder, Recording
 
-_MOST_ATTEMPTS = 24
 _MOST_PREFIX_TOKENS = 2  # such as a class token, that a model puts before the others
 
 
+class UnwatchableError(TypeError):
+    """The model runs, but not while it is watched."""
+
+
 class Experiments:
-    """`base` is the run on the example. The example's `lead` tensor is the one taken to hold the tokens."""
+    """`whole` is the run on the example. The others are on `short`, its first tokens, whose own run is `base`."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, batch_dim: int | None) -> None:
-        self.inputs, self.batch_dim = inputs, batch_dim
-        self.tensors = list({id(tensor): tensor for tensor in tensors_in(inputs)}.values())
-        self.lead = max((tensor for tensor in self.tensors if tensor.ndim), key=_likeness_to_tokens, default=None)
-        if self.lead is not None and batch_dim is not None and batch_dim >= self.lead.ndim:
-            raise ValueError(
-                f"batch_dim={batch_dim} is no axis of the example, whose shape is {tuple(self.lead.shape)}; "
-                "name its batch axis, or pass None if it has none"
-            )
-        self.recorder = Recorder(model)
-        self.base = self.recorder.run(inputs)
-
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Inputs:
-        new = {id(tensor): change(tensor) for tensor in self.tensors}
-        return tree_map_only(Tensor, lambda tensor: new[id(tensor)], self.inputs)  # type: ignore[no-any-return]
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        self.example, self.batch_dim = example, example.batch_dim
+        self.recorder, self.whole = _first_run(model, example)
+        short = example.resized(SHORT, may_grow=False)
+        base = self.recorder.attempt(short) if (example.length or 0) > SHORT else None
+        self.short, self.base = (short, base) if base else (example, self.whole)
+        self.lead = self.short.lead
 
     @cached_property
-    def copies(self) -> tuple[Inputs, Recording] | None:
-        """A run on a batch that is one row larger, and whose rows are all the same."""
-        if self.lead is None or self.batch_dim is None:
-            return None
-        rows = self.lead.shape[self.batch_dim]
-        choices = itertools.product(*(self._possible_batch_axes(tensor, rows) for tensor in self.tensors))
-        for choice in itertools.islice(choices, _MOST_ATTEMPTS):
-            axes = dict(zip(map(id, self.tensors), choice, strict=True))
-            inputs = self.changed(lambda tensor: _first_row(tensor, axes[id(tensor)], rows + 1))  # noqa: B023
-            if recording := self.recorder.attempt(inputs):
-                return inputs, recording
+    def copies(self) -> tuple[Example, Recording] | None:
+        """A run on a batch of another size, whose rows are all the same."""
+        for example in self.short.batches(3 if self.short.rows == 2 else 2):
+            if recording := self.recorder.attempt(example):
+                return example, recording
         return None
 
     @cached_property
@@ -57,13 +45,11 @@ class Experiments:
             return self.copies[1]
         if self.lead is None or self.batch_dim is None:
             return None
-        axis, rows = self.batch_dim, self.lead.shape[self.batch_dim]
-        return self.recorder.attempt(self.changed(lambda x: x.flip(axis) if x.shape[axis:][:1] == (rows,) else x))
-
-    @cached_property
-    def other_tokens(self) -> Recording | None:
-        """A run with the ids in reverse order, which tells a table of tokens from a table of positions."""
-        return self.recorder.attempt(self.changed(lambda x: x.flip(tuple(range(x.ndim))) if _holds_ids(x) else x))
+        axis, rows = self.batch_dim, self.short.rows
+        flipped = self.short.changed(
+            lambda x: x.tensor.flip(axis) if x.tensor.shape[axis:][:1] == (rows,) else x.tensor
+        )
+        return self.recorder.attempt(flipped)
 
     def attention_across_rows(self) -> str | None:
         """The path of an `nn.MultiheadAttention` that takes the batch for its sequence."""
@@ -81,15 +67,15 @@ class Experiments:
         """Whether equal rows of a batch give different outputs, for another reason than chance."""
         if not self.copies:
             return False
-        inputs, recording = self.copies
+        example, recording = self.copies
         for before, after in zip(self.base.outputs, recording.outputs, strict=False):
             axes = batch_axes(before, after)
             if len(axes) != 1 or not after.is_floating_point():
                 continue
             axis = axes[0]
-            rows = self.lead.shape[self.batch_dim]  # type: ignore[union-attr, index]
+            rows = self.short.rows
             if before.shape[axis] == rows and _distance(after, after.narrow(axis, 0, 1)) > 10 * noise(after):
-                again = self.recorder.attempt(inputs, other_seed=True)
+                again = self.recorder.attempt(example, other_seed=True)
                 return again is not None and all(map(torch.equal, again.outputs, recording.outputs))
         return False
 
@@ -97,14 +83,13 @@ class Experiments:
         """Whether shuffling the tokens only shuffles the output, although other tokens would change it."""
         if self.lead is None or self.lead.ndim < 1 + (self.batch_dim is not None):
             return False
-        axis = 1 if self.batch_dim == 0 else 0
+        axis, tokens = self.short.axis, self.short.with_variety().parts[0].tensor
         order = self._shuffle(axis)
-        tokens = _with_variety(self.lead, axis)
         shuffled = tokens.index_select(axis, order.to(tokens.device))
         if torch.equal(shuffled, tokens):
             return False
-        variants = tokens, shuffled, _first_row(tokens, axis, len(order))
-        runs = [self.recorder.attempt(self.changed(lambda x: new if x is self.lead else x)) for new in variants]  # noqa: B023
+        variants = tokens, shuffled, repeated(tokens, axis, len(order))
+        runs = [self.recorder.attempt(self.short.with_lead(lead)) for lead in variants]
         if not all(runs):
             return False
         responds = False
@@ -118,21 +103,13 @@ class Experiments:
             responds |= _distance(before, other) > 10 * noise(before)
         return responds
 
-    def _possible_batch_axes(self, tensor: Tensor, rows: int) -> list[int | None]:
-        """The likeliest first. An input may have its batch elsewhere than the lead, or have none, as masks do."""
-        if tensor is self.lead:
-            return [self.batch_dim]
-        axes: list[int | None] = [axis for axis, size in enumerate(tensor.shape) if size == rows]
-        axes.sort(key=lambda axis: axis != self.batch_dim)
-        return [*axes, None]
-
     def _shuffle(self, axis: int) -> Tensor:
         """An order that moves no padding, nor the first and last tokens, which models often pick out by index."""
         assert self.lead is not None
         length = self.lead.shape[axis]
         movable = torch.ones(length, dtype=torch.bool, device="cpu")
-        for mask in self.tensors:
-            if mask is not self.lead and mask.ndim == 2 and _is_padding_mask(mask, length):
+        for mask in (part.tensor for part in self.short.parts[1:]):
+            if mask.ndim == 2 and _is_padding_mask(mask, length):
                 by_token = mask if mask.shape[1] == length else mask.T
                 movable &= (by_token == by_token[:, :1]).all(0).cpu()
         places = movable.nonzero()[:, 0]
@@ -153,26 +130,17 @@ def batch_axes(before: Any, after: Any) -> list[int]:
     return [axis for axis in range(before.ndim) if _distance(before.flip(axis), after) <= noise(before)]
 
 
-def _likeness_to_tokens(x: Tensor) -> int:
-    """Ids or embeddings rank above a matrix of features or a mask, and those above a vector."""
-    is_ids = x.ndim == 2 and not x.is_floating_point() and x.dtype != torch.bool
-    return 3 if is_ids else min(x.ndim, 3)
-
-
-def _first_row(tensor: Tensor, axis: int | None, count: int) -> Tensor:
-    return tensor if axis is None else torch.cat([tensor.narrow(axis, 0, 1)] * count, axis)
-
-
-def _with_variety(tokens: Tensor, axis: int) -> Tensor:
-    """Examples are often all zeros or all ones, which no shuffle would change."""
-    if tokens.dtype == torch.bool or (tokens != tokens.narrow(axis, 0, 1)).any():
-        return tokens
-    noise = torch.randn(tokens.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tokens.device)
-    return tokens + (noise if tokens.is_floating_point() else noise > 0).to(tokens.dtype)
-
-
-def _holds_ids(x: Tensor) -> bool:
-    return not x.is_floating_point() and x.numel() > 0 and bool((x > 1).any())
+def _first_run(model: nn.Module, example: Example) -> tuple[Recorder, Recording]:
+    recorder = Recorder(model)
+    if recording := recorder.attempt(example):
+        return recorder, recording
+    recorder = Recorder(model, copies_all=True)  # some operators refuse the mode that spares the copy
+    try:
+        return recorder, recorder.run(example)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+    recorder.run_unwatched(example)  # if this fails too, the example is wrong
+    raise UnwatchableError(f"the model could not be run while it was watched, since it raised {cause}")
 
 
 def _is_padding_mask(mask: Tensor, length: int) -> bool:

@@ -23,6 +23,10 @@ class Unexplained(Exception):
     """The module has to do with positions, but is no sinusoid that posenc can equal. The message says why."""
 
 
+class UnknownCall(Unexplained):
+    """Its arguments mean something that a replacement could not follow."""
+
+
 class Probe:
     """Calls a module with a chosen first argument. Its other arguments are at their defaults, or neutral."""
 

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from posenc.migrate.record.example import Example
+from posenc.migrate.record.flow import Flow, Trace, call_model
 from posenc.migrate.record.sandbox import Sandbox, advance_random_state, all_tensors, cloned, is_plain, tensors_in
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MOST_CALLS = 8  # of one module; a decoding loop makes hundreds
 _ADDS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
-_WAVES = {torch.sin: "sin", Tensor.sin: "sin", Tensor.sin_: "sin", torch.cos: "cos", Tensor.cos: "cos"}
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 #: A module that holds one of these does more than encode positions.
 _MIXERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
@@ -40,44 +41,70 @@ class Addition(NamedTuple):
 
 @dataclass
 class Recording:
-    """`calls`, `queries` and `waves` are by the path of a module, and `additions` by that of a tensor."""
+    """`calls` and `queries` are by the path of a module, and `additions` by that of a tensor."""
 
     outputs: list[Tensor] = field(default_factory=list)
     calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     additions: dict[str, list[Addition]] = field(default_factory=lambda: defaultdict(list))
     queries: dict[str, torch.Size] = field(default_factory=dict)  # the shape that each attention layer was given
-    waves: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    has_recurrence: bool = False
+    trace: Trace = field(default_factory=Trace)  # empty unless the flow was followed
 
 
 class Recorder:
-    """Runs a model in eval mode on copies of its inputs."""
+    """Runs a model in eval mode on copies of its inputs. With `flow`, the options of `Flow`, it follows that too."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.sandbox = model, Sandbox(model)
+    def __init__(self, model: nn.Module, copies_all: bool = False) -> None:
+        self.model, self.sandbox = model, Sandbox(model, copies_all)
 
-    def run(self, inputs: Inputs, *, other_seed: bool = False) -> Recording:
-        given = tensors_in(inputs)
-        args, kwargs = copy.deepcopy(inputs, {id(tensor): tensor.detach().clone() for tensor in given})
-        devices = {tensor.device for tensor in given}
-        watcher = _Watcher(self.model)
+    def run(self, example: Example, *, other_seed: bool = False, flow: dict[str, Any] | None = None) -> Recording:
+        call, tokens = self._call_on(example)
+        devices = {part.tensor.device for part in example.parts}
         with self.sandbox.run(devices):
             if other_seed:
                 advance_random_state(devices)
-            for path, module in self.model.named_modules():
-                if isinstance(module, (nn.Embedding, nn.MultiheadAttention)) or not is_builtin(module):
-                    watcher.watch(path, module)
-            with watcher:  # a function mode also keeps torch's Transformer layers off their fast path
-                result = self.model(*args, **kwargs)
-            outputs = tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
-            watcher.recording.outputs = [output.detach().clone() for output in outputs]
-        return watcher.recording
+            return self._watch(call, flow, tokens)
 
-    def attempt(self, inputs: Inputs, *, other_seed: bool = False) -> Recording | None:
+    def run_unwatched(self, example: Example) -> None:
+        with self.sandbox.run({part.tensor.device for part in example.parts}):
+            self._call_on(example)[0]()
+
+    def attempt(self, example: Example, **options: Any) -> Recording | None:
         """For made-up inputs, which the model is free to refuse."""
         try:
-            return self.run(inputs, other_seed=other_seed)
+            return self.run(example, **options)
         except Exception:
             return None
+
+    def drive(self, run: Callable[[], Any], flow: dict[str, Any]) -> Recording:
+        """Watch the user's own function call the model."""
+        with self.sandbox.run(set()):
+            return self._watch(run, flow, [])
+
+    def _call_on(self, example: Example) -> tuple[Callable[[], Any], list[Tensor]]:
+        """The call on a copy of the example, and the tokens in that copy."""
+        with torch.inference_mode(False):
+            copies = {id(part.tensor): part.tensor.detach().clone() for part in example.parts}
+            tokens = [copies[id(part.tensor)] for part in example.parts if part.role == "tokens"]
+            args, kwargs = copy.deepcopy(example.inputs, copies)
+        return lambda: self.model(*args, **kwargs), tokens
+
+    def _watch(self, call: Callable[[], Any], options: dict[str, Any] | None, tokens: list[Tensor]) -> Recording:
+        watcher = _Watcher(self.model, options)
+        recording, flow = watcher.recording, watcher.flow
+        for x in tokens if flow else ():
+            flow.enter(x)  # type: ignore[union-attr]
+        with (
+            watcher,
+            flow or nullcontext(),
+        ):  # a function mode also keeps torch's Transformer layers off their fast path
+            result = call_model(call)
+        outputs = tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
+        recording.outputs = [output.detach() for output in outputs] if flow else cloned(outputs)
+        if flow:
+            recording.trace = flow.trace
+            flow.trace.reached = flow.origin_of(outputs).marks
+        return recording
 
 
 def is_builtin(module: nn.Module) -> bool:
@@ -85,11 +112,15 @@ def is_builtin(module: nn.Module) -> bool:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, flow: dict[str, Any] | None) -> None:
         super().__init__()
         self.recording, self.running = Recording(), [""]
-        tables = {path: tensor for path, tensor in all_tensors(model).items() if tensor.ndim > 1}
+        self.flow = None if flow is None else Flow(model, self.running, **flow)
+        tables = {path: tensor for path, tensor in all_tensors(model).items() if tensor.ndim > 1 and flow is None}
         self.tables = {table.untyped_storage().data_ptr(): path for path, table in reversed(tables.items())}
+        for path, module in model.named_modules():
+            if isinstance(module, (nn.Embedding, nn.MultiheadAttention, *_RECURRENT)) or not is_builtin(module):
+                self.watch(path, module)
 
     def watch(self, path: str, module: nn.Module) -> None:
         """Wrap `forward`, since a hook would miss code that calls it directly. The sandbox unwraps it."""
@@ -102,18 +133,20 @@ class _Watcher(TorchFunctionMode):
                 self.recording.calls[path].append(Call(*cloned((args, kwargs))))
             if isinstance(module, nn.MultiheadAttention) and isinstance(Call(args, kwargs).first, Tensor):
                 self.recording.queries.setdefault(path, Call(args, kwargs).first.shape)
+            self.recording.has_recurrence |= isinstance(module, _RECURRENT)
             self.running.append(path)
             try:
-                return forward(*args, **kwargs)
+                result = forward(*args, **kwargs)
             finally:
                 self.running.pop()
+            if self.flow and may_encode:
+                self.flow.credit(path, result)
+            return result
 
         vars(module)["forward"] = recorded
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _WAVES:
-            self.recording.waves[self.running[-1]].add(_WAVES[func])
-        elif func in _ADDS and len(args) == 2 and all(map(is_plain, args)):
+        if self.tables and func in _ADDS and len(args) == 2 and all(map(is_plain, args)):
             self.note_addition(*args)
             self.note_addition(*reversed(args))
         return func(*args, **(kwargs or {}))

@@ -1,10 +1,11 @@
 """Running a user's module so that it leaves no trace."""
 
+import math
 import operator
 import random
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from posenc._ops.torch_compat import eager_only, tree_leaves, tree_map_only
+from posenc._ops.torch_compat import DispatchMode, eager_only, tree_leaves, tree_map_only, written_by
+from posenc.migrate.record.dense import DenseFlexAttention
 
+_MOST_COPIED = 2**16  # values in a tensor; a larger one is copied only if a run writes to it
 _CONTAINERS = (dict, list, set, deque)
 _LOOKUPS = {nn.functional.embedding, torch.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select}
 
@@ -49,19 +52,35 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+@contextmanager
+def with_noise(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Meanwhile these weights hold seeded random values. A sandbox must be made inside."""
+    kept = {weight: weight.data for weight in weights}
+    try:
+        for weight in kept:
+            weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
+        yield
+    finally:
+        for weight, data in kept.items():
+            weight.data = data
+
+
 class Sandbox:
     """Remembers a module's attributes and tensors, and puts them back after each `with sandbox.run():`.
 
     Forward passes extend tables, fill caches, renormalise embeddings and count calls, in eval mode too.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, copies_all: bool = False) -> None:
         self.module = module
         held = _held([vars(child) for child in module.modules()])
         self._containers = [(value, _content(value)) for value in held if isinstance(value, _CONTAINERS)]
         self._generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
         tensors = {id(tensor): tensor for tensor in all_tensors(module).values()}.values()
-        self._tensors = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
+        self._tensors = [(tensor, tensor.data) for tensor in tensors]
+        most = math.inf if copies_all else _MOST_COPIED
+        self._copies = [(data, data.to("cpu", copy=True)) for _, data in self._tensors if data.numel() <= most]
+        self._large = [data for _, data in self._tensors if data.numel() > most]
         self.devices = {tensor.device for tensor in tensors}
 
     @contextmanager
@@ -81,6 +100,9 @@ class Sandbox:
             warnings.simplefilter("ignore")
             if accelerators:
                 stack.enter_context(_CheckedLookups())
+            stack.enter_context(DenseFlexAttention())
+            if self._large:
+                stack.enter_context(_CopyOnWrite(self._large, self._copies))
             for child in self.module.modules():
                 child.training = training
             yield
@@ -97,9 +119,10 @@ class Sandbox:
                     (container.update if isinstance(container, set) else container.extend)(content)
         for generator, state in self._generators:
             generator.set_state(state)
-        for tensor, data, values in self._tensors:
+        for tensor, data in self._tensors:
             if not tensor.is_set_to(data):
                 tensor.data = data
+        for data, values in self._copies:
             if not torch.equal(data.cpu(), values):
                 data.copy_(values)
 
@@ -124,6 +147,21 @@ def advance_random_state(devices: set[torch.device]) -> None:
 def _content(container: Any) -> list[Any]:
     """A dict's keys and values in turn, or the items of a list or a set."""
     return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+class _CopyOnWrite(DispatchMode):
+    """Moves a tensor from `large` to `copies` before anything writes to it."""
+
+    def __init__(self, large: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.large, self.copies = large, copies
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in filter(is_plain, tensors_in(written_by(func, args, kwargs or {}))):
+            hit = [data for data in self.large if data.untyped_storage() is x.untyped_storage()]
+            self.copies += [(data, data.to("cpu", copy=True)) for data in hit]
+            self.large[:] = [data for data in self.large if not any(data is each for each in hit)]
+        return func(*args, **(kwargs or {}))
 
 
 class _CheckedLookups(TorchFunctionMode):

@@ -1,8 +1,12 @@
 """A module's form in words, and as an expression of posenc."""
 
-from posenc import Sinusoidal
-from posenc.identify import with_options
+from typing import Any
+
+from torch import nn
+
+from posenc import Learned
 from posenc.migrate.form import REQUIRED, Form, Output
+from posenc.migrate.replacement import Replacement
 
 
 def in_words(form: Form) -> str:
@@ -20,66 +24,32 @@ def in_words(form: Form) -> str:
     return f"It {'; '.join(parts)}." if parts else ""
 
 
-def in_python(form: Form | None, sinusoid: Sinusoidal, dropout: float) -> str:
-    """The module itself where it would serve as it is, and otherwise a function of the required arguments."""
-    if form is None or (_is_a_plain_sum(form) and form.container is None):
-        return f"posenc.{with_options(sinusoid, dropout=dropout)!r}"
-    bare = f"posenc.{with_options(sinusoid, input_scale=1.0, seq_dim=-2)!r}"
-    results = [_expression(form, output, bare, sinusoid) for output in form.outputs]
-    results = [f"({result}).transpose(0, 1)" if form.swaps_axes else result for result in results]
-    shown = [a for n, a in enumerate(form.arguments) if n == 0 or a.default is REQUIRED or a.role == "offset"]
-    parameters = [a.name if a is shown[0] or a.default is REQUIRED else f"{a.name}={a.default or 0}" for a in shown]
-    parameters.sort(key=lambda parameter: "=" in parameter)
-    return f"lambda {', '.join(parameters)}: {results[0] if form.container is None else '(' + ', '.join(results) + ')'}"
+def in_python(ours: Replacement, old: nn.Module) -> str:
+    """The call of `drop_in` that builds such a module, for the checkpoints of `old`."""
+    form, saved = ours._form, old.state_dict()
+    options: dict[str, Any] = {}
+    if isinstance(ours.sinusoid, Learned):
+        options["weight"] = next((name, tuple(weight.shape)) for name, weight in old.named_parameters())
+        known = {options["weight"][0]}
+    else:
+        tables = {key: stored for key, stored in ours._stored.items() if stored.values is None and key in saved}
+        plain = {key: table.shape for key, table in tables.items() if not table.offset and table.blank is None}
+        options["tables"], known = plain, set(plain)
+    options["ignored"] = [key for key in saved if key not in known]
+    arguments = {
+        each.name: each.role if each.default is REQUIRED else (each.role, each.default) for each in form.arguments
+    }
+    options["arguments"] = {} if arguments == {"x": "input"} else arguments
+    is_usual = [output._replace(dropout=False) for output in form.outputs] == [Output("sum")]
+    options["outputs"] = [] if is_usual else list(map(_changed, form.outputs))
+    options["dropout"] = ours.dropout.p
+    shown = [f"{name}={value!r}" for name, value in options.items() if value]
+    shown += [f"container={form.container.__name__}"] if form.container else []
+    rest = {name: value for name, value in _changed(form).items() if name in Form._field_defaults and name != "ranks"}
+    shown += [f"{name}={value!r}" for name, value in rest.items()]
+    return f"posenc.migrate.drop_in({', '.join([f'posenc.{ours.sinusoid!r}', *shown])})"
 
 
-def _is_a_plain_sum(form: Form) -> bool:
-    needs_more = any(argument.default is REQUIRED for argument in form.arguments[1:])
-    is_usual = form.is_plain and form.channel_axis == -1 and not form.swaps_axes and not needs_more
-    return is_usual and [output.kind for output in form.outputs] == ["sum"]
-
-
-def _expression(form: Form, output: Output, bare: str, sinusoid: Sinusoidal) -> str:
-    first = form.arguments[0].name
-    scaled = first if sinusoid.input_scale == 1 else f"{first} * {sinusoid.input_scale!r}"
-    if output.kind == "input":
-        return scaled
-    positions = _positions(form, output.relative)
-    table = f"{bare}.encode({positions}{f' % {form.period}' if form.period else ''})"
-    if form.blank is not None:
-        table = f"({table} * ({positions} != {form.blank})[..., None])"
-    axes = list(output.axes)
-    if output.kind == "sum":
-        axes = list(form.sum_axes(max(form.ranks, default=3)))
-        axes = axes[next(n for n, axis in enumerate(axes) if axis) :]
-    if form.main == "positions" and axes:
-        sizes = ["1" if axis is None else "-1" if axis == "channels" else f"{first}.shape[{axis}]" for axis in axes]
-        table += f".reshape({', '.join(sizes)})"
-    elif form.main != "positions" and form.padding_id is None and _given_positions(form) is None:
-        table += ".T" * (axes.index("channels") < axes.index("rows"))
-        if len(axes) > 2:
-            table += f"[{', '.join(':' if isinstance(axis, str) else 'None' for axis in axes)}]"
-        if any(isinstance(axis, int) for axis in axes):
-            table += f".expand({', '.join(f'{first}.shape[{a}]' if isinstance(a, int) else '-1' for a in axes)})"
-    return table if output.kind == "table" else f"{scaled} + {table}"
-
-
-def _given_positions(form: Form) -> str | None:
-    """The name of the argument that always holds the positions, if one does."""
-    needed = [argument for n, argument in enumerate(form.arguments) if n == 0 or argument.default is REQUIRED]
-    return next((argument.name for argument in needed if argument.role == "positions"), None)
-
-
-def _positions(form: Form, relative: bool) -> str:
-    first = form.arguments[0].name
-    if given := _given_positions(form):
-        return given
-    if form.padding_id is not None:
-        return f"(({first} != {form.padding_id}).cumsum({form.seq_axis}) * ({first} != {form.padding_id}) - 1)"
-    length = first if form.main == "length" else f"{first}.shape[{form.seq_axis}]"
-    counted = f"torch.arange({f'1 - {length}, ' if relative else ''}{length}){'.flip(0)' * form.descending}"
-    for argument in form.arguments:
-        if argument.role == "position" and argument.default is REQUIRED:
-            return f"torch.full(({length},), {argument.name})"
-    offset = next((argument.name for argument in form.arguments if argument.role == "offset"), None)
-    return counted if offset is None else f"({counted} + {offset})"
+def _changed(values: Form | Output) -> dict[str, Any]:
+    defaults = values._field_defaults
+    return {name: value for name, value in values._asdict().items() if name not in defaults or value != defaults[name]}

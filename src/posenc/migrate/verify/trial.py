@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from posenc import Sinusoidal
+from posenc import Learned, Sinusoidal
 from posenc.identify import first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import Form, Role
-from posenc.migrate.probe.modules import Layout, Probe, Unexplained
+from posenc.migrate.probe.modules import Layout, Probe, Unexplained, UnknownCall
 from posenc.migrate.record.reading import is_constant
 from posenc.migrate.record.recorder import Call
 from posenc.migrate.record.sandbox import all_tensors, cloned, tensors_in
@@ -21,7 +21,16 @@ _TRAINING_CALLS = 40
 def replacement(
     probe: Probe, layout: Layout, form: Form, sinusoid: Sinusoidal, rate: float, table: Tensor
 ) -> Replacement:
-    """A module that equals the probed one in every trial, or `Unexplained` with the trial that failed."""
+    """A module that can take the probed one's place, or `Unexplained` with the trial that failed."""
+    ours = tried(probe, layout, form, sinusoid, rate, table)
+    _inherit(probe, layout, ours, sinusoid)
+    return ours
+
+
+def tried(
+    probe: Probe, layout: Layout, form: Form, sinusoid: Sinusoidal | Learned, rate: float, table: Tensor
+) -> Replacement:
+    """A module that equals the probed one in every trial."""
     form, dtype = _with_dtypes(probe, layout, form)
     trial = _Trial(probe, layout, Replacement(sinusoid, form, rate).to(table.device, dtype), table)
     trial.find_padding()
@@ -29,9 +38,6 @@ def replacement(
     trial.find_negatives()
     trial.check_behaviour()
     trial.find_ranks()
-    if probe.reads.unseen:
-        raise Unexplained(f"it reads {probe.reads.unseen[0]}, which could change without a replacement seeing it")
-    _inherit(probe, layout, trial.ours)
     return trial.ours
 
 
@@ -151,7 +157,7 @@ class _Trial:
             if self.agrees(self.probe.call(padded)) is False:
                 self.change(padding_id=padding_id, blank=-1)
                 if not self.agrees(self.probe.call(padded)):
-                    raise Unexplained(f"it treats the token id {padding_id} in a way of its own")
+                    raise UnknownCall(f"it treats the token id {padding_id} in a way of its own")
 
     def find_roles(self) -> None:
         for index, argument in list(enumerate(self.ours._form.arguments))[1:]:
@@ -168,7 +174,7 @@ class _Trial:
                 if True in verdicts and False not in verdicts and (role != "ignored" or all(verdicts)):
                     break
             else:
-                raise Unexplained(f"its argument {argument.name} does something other than shift or give the positions")
+                raise UnknownCall(f"its argument {argument.name} does something other than shift or give the positions")
 
     def find_negatives(self) -> None:
         """A table that is indexed wraps negative positions round, and some modules clamp them."""
@@ -251,9 +257,9 @@ class _Trial:
             self.change(ranks=tuple(sorted(ranks)))
 
 
-def _inherit(probe: Probe, layout: Layout, ours: Replacement) -> None:
+def _inherit(probe: Probe, layout: Layout, ours: Replacement, sinusoid: Sinusoidal) -> None:
     """Take over the attributes that the rest of the model may read, the checkpoint's entries, and the modes."""
-    module, sinusoid = probe.module, ours.sinusoid
+    module = probe.module
     with probe.sandbox.run(probe.devices):  # some modules make their table in the first call
         module.forward(*cloned(probe.calls[0].args), **cloned(probe.calls[0].kwargs))
         made, saved = all_tensors(module), module.state_dict()

@@ -1,0 +1,247 @@
+"""Watching the user's own decoding loop, in which each query and key shows the position that it was given."""
+
+import contextlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posenc.identify import noise, tolerance
+from posenc.migrate.fit.findings import adds_a_table
+from posenc.migrate.fit.layers import Reading
+from posenc.migrate.probe.attention import SHORT, Survey, visible
+from posenc.migrate.record.events import Arranged, Attention, Site
+from posenc.migrate.record.flow import Trace
+from posenc.migrate.record.recorder import Recorder
+from posenc.migrate.record.sandbox import with_noise
+
+_MOST_STITCHED = 32
+_SAME_QUERY = 0.03  # a distance between unit vectors that rounding stays below
+_NO_STEP = "run= made no call with cached keys, so no decoding was checked; let it generate a few tokens with its cache"
+
+
+@dataclass
+class Decoding:
+    """`problem` is about an added table. Those of the layers are put into their readings."""
+
+    problem: str = ""
+    doubt: str = ""
+
+
+def check_decoding(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Decoding:
+    names = {name for site in survey.short.sites if site.kind == "table" and site.is_trainable for name in site.weights}
+    tables = map(recorder.model.get_parameter, names)
+    with with_noise(table for table in tables if table.ndim > 1 and not table.any()):  # or their rows would be equal
+        return _check(Recorder(recorder.model), run, survey, readings)
+
+
+def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Decoding:
+    watch = _Watch(survey, readings, _tables(recorder, survey))
+    flow = {"substitute": "dense", "projected": survey.short.projected, "on_attention": watch.see}
+    try:
+        recorder.drive(run, flow)
+    except Exception as error:
+        return replace(watch.found, doubt=f"run= raised {type(error).__name__} while it was watched: {error}")
+    if not watch.layers:
+        return Decoding(doubt="run= did not reach the model's attention; pass a function that calls this very model")
+    is_cached = any(layer.has_stepped for layer in watch.layers.values())
+    calls = max(layer.calls for layer in watch.layers.values())
+    return watch.found if is_cached or calls > 1 else Decoding(doubt=_NO_STEP)
+
+
+def stitched(recorder: Recorder, run: Callable[[], Any], survey: Survey) -> list[Attention]:
+    """For a model that takes one token a call: the first steps of each layer, put together as one call."""
+    steps: dict[Any, list[Attention]] = defaultdict(list)
+
+    def keep(attention: Attention, trace: Trace) -> None:
+        if (
+            attention.arranged
+            and attention.arranged.q.shape[1] == 1
+            and len(steps[attention.identity]) < _MOST_STITCHED
+        ):
+            steps[attention.identity].append(replace(attention))
+        attention.arranged = None
+
+    with contextlib.suppress(Exception):  # `check_decoding` reports it
+        recorder.drive(run, {"substitute": "dense", "projected": survey.short.projected, "on_attention": keep})
+    return [_joined(attention, steps[attention.identity]) for attention in survey.short.attentions]
+
+
+def _joined(whole: Attention, steps: list[Attention]) -> Attention:
+    calls = [step.arranged for step in steps if step.arranged]
+    counts = [int(visible(call.scores)[0].sum()) for call in calls]
+    length = next((index for index, count in enumerate(counts) if count != index + 1), len(counts))
+    if length < 2 or whole.arranged is None:
+        return whole
+    groups = len(whole.arranged.q)
+    scores = torch.full((groups, length, length), -torch.inf, device="cpu")
+    for index, call in enumerate(calls[:length]):
+        scores[:, index, : index + 1] = call.scores[:groups, 0, : index + 1]
+    q = torch.cat([call.q[:groups] for call in calls[:length]], 1)
+    sites = frozenset(_stacked(site, steps[:length]) for site in steps[0].sites)
+    return replace(whole, arranged=Arranged(q, calls[length - 1].k[:groups, :length], scores), sites=sites)
+
+
+def _stacked(site: Site, steps: list[Attention]) -> Site:
+    """The site with its operand at each step."""
+    rows = [each.operand for step in steps for each in step.sites if each.order == site.order]
+    is_whole = site.kind == "turn" and len(rows) == len(steps) and len({row.shape for row in rows}) == 1
+    return replace(site, operand=torch.stack(rows)) if is_whole else site
+
+
+def _tables(recorder: Recorder, survey: Survey) -> dict[tuple[str, str], Tensor]:
+    """The rows of each added table, as far as the model takes them, by where it is added."""
+    if not any(site.kind == "table" and site.operand.ndim > 1 for site in survey.short.sites):
+        return {}
+    examples = (survey.example.resized(length) for length in (509, 251, 61, 31, SHORT))
+    found = next(
+        filter(
+            None, (recorder.attempt(each, flow={"substitute": "dense", "on_attention": _forget}) for each in examples)
+        ),
+        None,
+    )
+    sites = filter(adds_a_table, (found.trace if found else survey.short).sites)
+    return {(site.path, site.line): _rows(site, survey.example.batch_dim) for site in reversed(list(sites))}
+
+
+def _forget(attention: Attention, trace: Trace) -> None:
+    attention.arranged = None
+
+
+def _rows(site: Site, batch_dim: int | None) -> Tensor:
+    """Those that are added to the first row of the batch."""
+    table = site.operand[(None,) * (len(site.shape) - site.operand.ndim)]
+    table = table.select(batch_dim, 0) if batch_dim is not None and table.ndim == 3 else table
+    return table.reshape(-1, table.shape[-1]).float()
+
+
+@dataclass
+class _Layer:
+    calls: int = 0
+    tokens: int = 0  # that it has been given since its cache was last empty
+    has_stepped: bool = False
+
+
+class _Watch:
+    def __init__(self, survey: Survey, readings: Sequence[Reading], tables: dict[tuple[str, str], Tensor]) -> None:
+        self.readings, self.tables, self.batch_dim = readings, tables, survey.example.batch_dim
+        self.layers: dict[int, _Layer] = {}
+        self.found = Decoding()
+        self.earlier: dict[tuple[str, str], tuple[int, int]] = {}  # for each table, the next row and the keys then
+
+    def see(self, attention: Attention, trace: Trace) -> None:
+        call, attention.arranged = attention.arranged, None
+        sites, trace.sites = trace.sites, []
+        known = [(n, each) for n, each in enumerate(self.readings) if each.attention.identity == attention.identity]
+        if call is None or not (known := [(n, each) for n, each in known if each.seen is not None]):
+            return
+        first = call.q[0, 0]
+        index, reading = min(known, key=lambda item: _unlikeness(first, item[1]))
+        call = _unfolded(call, reading)
+        layer = self.layers.setdefault(index, _Layer())
+        seen = visible(call.scores) & call.k.any(-1)[:, None]
+        queries, keys = seen.shape[1], int(seen[:: reading.heads, -1].sum(-1).max())
+        is_step = keys > queries or (layer.calls > 0 and queries == 1 < call.k.shape[1])
+        layer.tokens = layer.tokens + queries if is_step and layer.calls else max(queries, keys)
+        layer.calls, layer.has_stepped = layer.calls + 1, layer.has_stepped or is_step
+        for site in sites:
+            self.see_table(site, queries, int(seen[0, -1].sum()), is_step)
+        for group, query in itertools.product(
+            range(0, len(seen), reading.heads), {queries - 1, (queries - 1) * (not is_step)}
+        ):
+            slots = seen[group, query].nonzero()[:, 0]
+            has_dropped = len(slots) < layer.tokens - (queries - 1 - query)
+            if reading.doubt or reading.details or not len(slots):
+                continue
+            if _unlikeness(call.q[group, query], reading) > _SAME_QUERY:
+                self.found.doubt = (
+                    f"under run, {attention.path or 'the model'} attends in a way that could not be followed"
+                )
+            elif wrong := _misplaced(reading, call, group, query, slots, has_dropped):
+                reading.details["cache_positions"] = f"in call {layer.calls} of run, {wrong}"
+
+    def see_table(self, site: Site, queries: int, keys: int, is_step: bool) -> None:
+        table = self.tables.get(place := (site.path, site.line))
+        if table is None or site.kind != "table" or site.operand.shape[-1:] != table.shape[-1:]:
+            return
+        gaps = (table - _rows(site, self.batch_dim)[-1]).abs().amax(1)
+        last = int(gaps.argmin())
+        if gaps[last] > noise(site.operand):
+            self.earlier.pop(place, None)  # it is past the rows that were read
+            return
+        following, keys_before = self.earlier.get(place, (None, 0))
+        self.earlier[place] = last + 1, keys
+        first = last + 1 - queries
+        follows_cache = first == keys - queries and keys != keys_before  # as after a draft is rolled back
+        if is_step and following is not None and following != first and not follows_cache and not self.found.problem:
+            self.found.problem = (
+                f"a token that follows position {following - 1} gets row {first} of the table "
+                f"added at {site.line or site.path}"
+            )
+
+
+def _unfolded(call: Arranged, reading: Reading) -> Arranged:
+    """To spare a copy of the cache, the heads of a group may pose as further queries of one head."""
+    rows = call.q.shape[1]
+    queries = next((row for row in range(rows) if _unlikeness(call.q[0, row], reading) > _SAME_QUERY), rows)
+    if queries in (0, rows) or rows % queries:
+        return call
+    q, scores = (x.unflatten(1, (-1, queries)).flatten(0, 1) for x in (call.q, call.scores))
+    return Arranged(q, call.k.repeat_interleave(rows // queries, 0), scores)
+
+
+def _unlikeness(query: Tensor, reading: Reading) -> float:
+    """To the first head's in the probe, by what no rotation changes. Heads that a loop takes one by one differ."""
+    assert reading.seen is not None
+    first = reading.seen.q[0, 0]
+    if query.shape != first.shape:
+        return math.inf
+    sizes = [reading.turning.pairs.points(x).abs() if reading.turning else x for x in (query, first)]
+    return float((sizes[0] / sizes[0].norm() - sizes[1] / sizes[1].norm()).norm())
+
+
+def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: Tensor, has_dropped: bool) -> str:
+    """What is wrong with where one query stands to the keys that it sees; empty if nothing is."""
+    usual = torch.arange(len(slots) - 1, -1, -1, device="cpu")
+    if reading.turning is not None and not reading.question.startswith("it turns otherwise"):
+        distances = _distances(reading, call.q[group, query], call.k[group, slots])
+        ordered = distances.sort(descending=True).values
+        # A cache that has dropped keys may keep any of the older ones.
+        is_plausible = has_dropped and bool((ordered.diff() < 0).all()) and torch.equal(ordered[-2:], usual[-2:])
+        if not (torch.equal(ordered, usual) or torch.equal(distances, slots[-1] - slots) or is_plausible):
+            return f"a query sees its keys at the distances {_listed(distances)}, and not {_listed(usual)}"
+    if reading.bias is not None:
+        found = call.scores[group : group + reading.heads, query, slots].double()
+        allowed = 8 * tolerance(reading.attention.dtype, 16) * float(found.abs().max()) + 1e-4
+        shifts = range(len(slots) if has_dropped else 1)  # a ring starts anywhere
+        for distances in (slots[-1] - slots, *(usual.roll(shift) for shift in shifts)):
+            error = found - reading.bias.at(-distances, torch.float64).detach()
+            if (error - error[:, :1]).abs().max() <= allowed:
+                return ""
+        return f"a query's bias on its {len(slots)} keys is not that of the distances {_listed(usual)}"
+    return ""
+
+
+def _distances(reading: Reading, query: Tensor, keys: Tensor) -> Tensor:
+    """Read each vector like a clock: the slowest pair gives its position roughly, and each faster one refines it."""
+    assert reading.seen is not None
+    assert reading.turning is not None
+    pairs, speeds = reading.turning.pairs, reading.turning.frequencies
+    turned_query = pairs.points(query) * pairs.points(reading.seen.q[0, 0]).conj_physical()
+    turned_keys = pairs.points(keys) * pairs.points(reading.seen.k[0, -reading.seen.q.shape[1]]).conj_physical()
+    turns = turned_query * turned_keys.conj_physical()
+    reach = 2 * len(keys) + 4096
+    candidates = torch.arange(-reach, reach + 1, device="cpu")
+    turns, inverse = (turns / turns.abs()).to(torch.complex64).nan_to_num(0), candidates[None] * -speeds[:, None]
+    likeness = (turns @ torch.polar(torch.ones_like(inverse), inverse).to(torch.complex64)).real
+    return candidates[(likeness - candidates.abs() * 1e-6).argmax(1)]
+
+
+def _listed(distances: Tensor) -> str:
+    numbers = [str(number) for number in distances.tolist()]
+    return ", ".join(numbers if len(numbers) <= 7 else [*numbers[:3], "…", *numbers[-3:]])
