@@ -10,12 +10,14 @@ from nbclient import NotebookClient
 
 import posenc
 from tests.migrate.pasted import Model, Stored, table
+from tests.pretrained import tiny
 from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
 BLOCK = re.compile(r"(?:<!-- needs ([\w ]+) -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 #: For each example, what to pick out of its output, and what must be true of that.
 EXPECTED = {
+    "audit_rope": (r"(?m)^(Faulty|Sound): ", lambda *verdicts: verdicts == ("Faulty", "Sound")),
     "decode_with_caches": (r"(\w+): three", lambda *names: names == tuple(posenc.SCHEMES)),
     "kerple": (r"([\d.]+) against", lambda near: float(near) > 0.5),
     "learned_rotary": (r"\d\.\d+", lambda found, wanted: abs(float(found) - float(wanted)) < 0.01),
@@ -41,6 +43,8 @@ def test_page(page, tmp_path, monkeypatch, registry):
     for needs, code in BLOCK.findall(PAGES[page]):
         if needs == "your model":
             namespace |= {"model": Model(Stored(table(dim=128)), dim=128), "example_tokens": torch.arange(8)[None]}
+        if needs == "a language model":
+            namespace["model"] = tiny.save(tmp_path, "llama", vocab_size=100)
         if needs != "a GPU" or torch.cuda.is_available():
             exec(compile(code, page.name, "exec"), namespace)
 
@@ -60,6 +64,14 @@ def test_example(script, capsys):
     pattern, is_right = EXPECTED[script.stem]
     found = re.findall(pattern, printed(script, capsys))
     assert is_right(*found), found
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/migration.md"])
+def test_the_report_that_a_page_shows_is_real(page, capsys):
+    report = printed(ROOT / "examples/audit_rope.py", capsys).replace(f"{ROOT}/", "")
+    shown = re.search(r"```text\n(.*?)```", PAGES[ROOT / page], re.DOTALL)[1]
+    assert "FAULTY" in shown
+    assert report.startswith(shown)
 
 
 @pytest.mark.notebook

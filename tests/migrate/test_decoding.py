@@ -1,6 +1,8 @@
 """`audit(run=)` checks where a decoding loop puts each token."""
 
+import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -104,3 +106,17 @@ def test_a_run_that_shows_nothing_is_unchecked():
         assert (audit.verdict, reason in audit.doubts[0]) == ("unchecked", True)
     with pytest.raises(TypeError, match="run must be a function"):
         posenc.audit(model, (ids(),), run=ids())
+
+
+@pytest.mark.parametrize("cache", ["growing", "preallocated"])
+def test_caches_that_the_model_holds_are_put_back(cache):
+    model = Model(turn=rope())
+    model.caches = [types.SimpleNamespace(**vars(CACHES[cache]())) for _ in model.layers]
+    before = copy.deepcopy(model.caches)
+
+    def run():
+        caches = [functools.partial(type(CACHES[cache]()).__call__, each) for each in model.caches]
+        model(ids(2, 4), caches), model(ids(2, 1), caches, lambda layer: 4)
+
+    assert posenc.audit(model, (ids(),), run=run).verdict == "sound"
+    torch.testing.assert_close(list(map(vars, model.caches)), list(map(vars, before)), rtol=0, atol=0)

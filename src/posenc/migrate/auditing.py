@@ -11,6 +11,7 @@ from posenc.migrate.fit.findings import find_modules
 from posenc.migrate.fit.layers import Reading, numbers_in, read_layers
 from posenc.migrate.probe.attention import Survey, cropped, survey
 from posenc.migrate.probe.experiments import Experiments, UnwatchableError
+from posenc.migrate.probe.steps import stitched
 from posenc.migrate.record.example import Example
 from posenc.migrate.record.recorder import Recorder
 from posenc.migrate.record.sandbox import all_tensors, tensors_in
@@ -84,7 +85,7 @@ def audit_of(
     findings = find_modules(experiments, surveyed)
     attentions = surveyed.short.attentions
     if run is not None and experiments.example.length == 1:
-        attentions = decoding.stitched(recorder, run, surveyed)
+        attentions = stitched(recorder, run, surveyed)
     readings = read_layers(surveyed, attentions, numbers_in(recorder.model))
 
     problems = model_problems(experiments, surveyed, findings, readings)

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from posenc import Additive, Encoding, RotaryBase
 from posenc.identify import with_options
+from posenc.migrate.fit.sites import adds_a_table, adds_one_number, fit_site, takes_part, with_one_number
 from posenc.migrate.fit.tables import Fit, fit_module, stored_identity
 from posenc.migrate.form import Form
 from posenc.migrate.probe.attention import Survey
 from posenc.migrate.probe.experiments import Experiments, batch_axes
-from posenc.migrate.record.events import Site
-from posenc.migrate.record.flow import Trace
 from posenc.migrate.record.recorder import Call
 from posenc.migrate.record.sandbox import joined, own_tensors, tensors_in
 from posenc.migrate.replacement import Replacement
@@ -25,9 +24,6 @@ from posenc.migrate.report.result import Convention, Finding
 
 _NOT_ALONE = "This table stays, since replace swaps only modules that do nothing but add or return such a table."
 _BASE_100 = "Base 100 is also what base 10000 gives if the exponent is k/d and not 2k/d. Check that it is meant."
-_NO_FORMULA = "its table follows no formula that posenc knows"
-_ONE_NUMBER: dict[Problem, str] = {"wrong_frequencies": "each position adds one number to all its channels"}
-_FEWEST_ROWS = 4
 
 
 def find_modules(experiments: Experiments, survey: Survey | None) -> tuple[Finding, ...]:
@@ -38,65 +34,22 @@ def find_modules(experiments: Experiments, survey: Survey | None) -> tuple[Findi
     read = [site for site in trace.crossed.union(*(each.sites for each in trace.attentions)) if site.kind != "table"]
     kept = []
     for finding in findings:
-        added = [site for site in tables if _takes_part(finding.path, site)]
-        is_read_in_attention = not added and any(_takes_part(finding.path, site) for site in read)
+        added = [site for site in tables if takes_part(finding.path, site)]
+        is_read_in_attention = not added and any(takes_part(finding.path, site) for site in read)
         if finding.kind == "posenc" or finding.replacement is not None or not is_read_in_attention:
             kept.append(replace(finding, line=added[0].line) if added else finding)
     for site in tables:
-        is_new = not any(_takes_part(finding.path, site) or finding.line == site.line for finding in kept)
-        if is_new and site in trace.reached and (adds_a_table(site) or _adds_one_number(site, trace)):
+        is_new = not any(takes_part(finding.path, site) or finding.line == site.line for finding in kept)
+        if is_new and site in trace.reached and (adds_a_table(site) or adds_one_number(site, trace)):
             kept.append(
                 replace(
-                    search.table_finding(site.path, search.model.get_submodule(site.path), _fit_site(site)),
+                    search.table_finding(site.path, search.model.get_submodule(site.path), fit_site(site)),
                     line=site.line,
                 )
             )
-        elif _adds_one_number(site, trace):
-            kept = [_with_one_number(each) if _takes_part(each.path, site) else each for each in kept]
+        elif adds_one_number(site, trace):
+            kept = [with_one_number(each) if takes_part(each.path, site) else each for each in kept]
     return tuple(kept)
-
-
-def adds_a_table(site: Site) -> bool:
-    """Whether it adds other vectors to different tokens."""
-    sizes = [site.operand.shape[axis] for axis in site.varied_axes]
-    return site.kind == "table" and len(sizes) > 1 and sorted(sizes)[-2] >= _FEWEST_ROWS and site.has_many_values
-
-
-def rows_of(site: Site) -> Tensor:
-    """The vectors of a table, without their copies."""
-    x = site.operand
-    x = x[tuple(slice(None) if axis in site.varied_axes or axis == x.ndim - 1 else 0 for axis in range(x.ndim))]
-    return x.reshape(-1, x.shape[-1])
-
-
-def _takes_part(path: str, site: Site) -> bool:
-    return any(each == path or each.startswith(f"{path}.") for each in (site.path, *site.makers))
-
-
-def _adds_one_number(site: Site, trace: Trace) -> bool:
-    """Whether all channels of a token get the same number, which changes along the tokens."""
-    tokens = {each.arranged.q.shape[1] for each in trace.attentions if each.arranged}
-    axes = site.varied_axes
-    is_along_tokens = len(axes) == 1 and axes[0] < site.operand.ndim - 1 and site.operand.shape[axes[0]] in tokens
-    return is_along_tokens and len(site.shape) == 3 and not site.weights and site.has_many_values
-
-
-def _with_one_number(finding: Finding) -> Finding:
-    details = {name: text for name, text in finding.details.items() if name != "constant"} | _ONE_NUMBER
-    return replace(finding, problems=tuple(details), details=details, replacement=None)
-
-
-def _fit_site(site: Site) -> Fit:
-    table = rows_of(site)
-    found = stored_identity(table)
-    fit = Fit("learned" if site.weights else "unexplained", reason="" if site.weights else _NO_FORMULA)
-    if len(site.varied_axes) == 1:
-        fit = Fit("unexplained", details=dict(_ONE_NUMBER))
-    elif found and not site.is_trainable:
-        fit = Fit("sinusoid", sinusoid=found.sinusoid(table.shape[1]), error=None if found.formula else found.residual)
-        fit.details |= {"wrong_frequencies": found.formula} if found.formula else {}
-    fit.keep_sample(table)
-    return fit
 
 
 class _Search:
@@ -115,22 +68,22 @@ class _Search:
             return None
         is_bare = all(tensor.ndim < 2 for child in module.modules() for tensor in own_tensors(child).values())
         key = type(module), getattr(calls[0].first, "shape", None)
-        takes_part = any((site.turns or adds_a_table(site)) and _takes_part(path, site) for site in self.trace.sites)
-        if is_bare and key in self.plain and not takes_part:
+        is_involved = any((site.turns or adds_a_table(site)) and takes_part(path, site) for site in self.trace.sites)
+        if is_bare and key in self.plain and not is_involved:
             return None
         fit = fit_module(module, calls)
         # Alone, a module seems to hold a table if it takes a second kind of content, or has weights for each head.
         ranks = [x.ndim for x in tensors_in(tuple(calls[0])) if x.is_floating_point() and x.ndim > 2]
         is_misleading = len(ranks) > 1 or (ranks == [4] and next(module.parameters(), None) is not None)
-        if fit and fit.kind == "unexplained" and is_misleading and self.trace.attentions and not takes_part:
+        if fit and fit.kind == "unexplained" and is_misleading and self.trace.attentions and not is_involved:
             fit = None
         self.plain |= {key} if fit is None else set()
         return fit
 
     def by_its_table(self, path: str, fit: Fit) -> Fit:
         """A module that cannot be called alone may still be seen to add a known table."""
-        sites = (site for site in self.trace.sites if adds_a_table(site) and _takes_part(path, site))
-        seen = next(map(_fit_site, sites), fit)
+        sites = (site for site in self.trace.sites if adds_a_table(site) and takes_part(path, site))
+        seen = next(map(fit_site, sites), fit)
         is_own = seen.kind != "learned" or any(True for _ in self.model.get_submodule(path).parameters())
         return (
             fit if seen.kind == "unexplained" or not is_own else replace(seen, reason=f"it stays, since {fit.reason}")
@@ -291,11 +244,9 @@ class _Search:
         ids = calls[0].first if calls else None
         if not isinstance(ids, Tensor) or not _counts_along(ids, list(range(ids.ndim))):
             return None
-        if self.uniform is self.base and any(
-            part.tensor.shape == ids.shape and torch.equal(part.tensor, ids)
-            for part in self.experiments.short.parts[:1]
-        ):
-            return None
+        lead = self.experiments.lead
+        if self.uniform is self.base and lead is not None and torch.equal(lead, ids):
+            return None  # the example's own tokens count up
         if any(part.role == "positions" for part in self.experiments.example.parts):  # which may start anywhere
             return 0 if module.padding_idx is None else module.padding_idx + 1
         return int(ids.min())

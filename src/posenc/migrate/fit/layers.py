@@ -47,6 +47,7 @@ class Reading:
     question: str = ""
     is_turned: bool = False
     is_biased: bool = False
+    follows_length: bool = False
     expected: Encoding | None = None  # the reference's, where it differs
 
     @property
@@ -204,6 +205,7 @@ class _Reader:
         elif better and ((better.frequencies - turning.frequencies).abs() <= better.errors + turning.errors).all():
             turning = better
         else:
+            reading.follows_length = True
             reading.question = f"it turns otherwise on {far.shape[1]} tokens than on {self.length}; {_CONFIRM}"
         vectors = [each.vector for each in reading.attention.projections if each.vector is not None]
         layout = rotation.weight_layout(self.short.k[0, 0], turning.trimmed().pairs, vectors)

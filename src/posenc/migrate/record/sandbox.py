@@ -1,5 +1,6 @@
 """Running a user's module so that it leaves no trace."""
 
+import logging
 import math
 import operator
 import random
@@ -7,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from posenc._ops.torch_compat import DispatchMode, eager_only, tree_leaves, tree
 from posenc.migrate.record.dense import DenseFlexAttention
 
 _MOST_COPIED = 2**16  # values in a tensor; a larger one is copied only if a run writes to it
+_MOST_OBJECTS = 2  # one inside another, as a cache and its layers
+_SHARED = (ModuleType, logging.Logger)  # with the rest of the program
 _CONTAINERS = (dict, list, set, deque)
 _LOOKUPS = {nn.functional.embedding, torch.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select}
 
@@ -76,7 +80,7 @@ class Sandbox:
         held = _held([vars(child) for child in module.modules()])
         self._containers = [(value, _content(value)) for value in held if isinstance(value, _CONTAINERS)]
         self._generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
-        tensors = {id(tensor): tensor for tensor in all_tensors(module).values()}.values()
+        tensors = list(filter(is_plain, held))
         self._tensors = [(tensor, tensor.data) for tensor in tensors]
         most = math.inf if copies_all else _MOST_COPIED
         self._copies = [(data, data.to("cpu", copy=True)) for _, data in self._tensors if data.numel() <= most]
@@ -128,13 +132,17 @@ class Sandbox:
 
 
 def _held(values: list[Any]) -> list[Any]:
-    """The containers and generators among these values, and within those containers, each once."""
+    """The containers, generators and tensors within these values, each once. A cache may be an object of any class."""
     found: dict[int, Any] = {}
-    while values:
-        value = values.pop()
-        if isinstance(value, (*_CONTAINERS, torch.Generator)) and id(value) not in found:
+    waiting = [(value, _MOST_OBJECTS) for value in values]
+    while waiting:
+        value, objects = waiting.pop()
+        if isinstance(value, (*_CONTAINERS, tuple, torch.Generator, Tensor)):
+            if id(value) not in found and not isinstance(value, (torch.Generator, Tensor)):
+                waiting += [(inner, objects) for inner in _content(value)]
             found[id(value)] = value
-            values += _content(value) if isinstance(value, _CONTAINERS) else []
+        elif objects and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _SHARED):
+            waiting.append((vars(value), objects - 1))
     return list(found.values())
 
 

@@ -1,9 +1,7 @@
 """Watching the user's own decoding loop, in which each query and key shows the position that it was given."""
 
-import contextlib
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,15 +10,16 @@ import torch
 from torch import Tensor
 
 from posenc.identify import noise, tolerance
-from posenc.migrate.fit.findings import adds_a_table
 from posenc.migrate.fit.layers import Reading
+from posenc.migrate.fit.sites import adds_a_table
 from posenc.migrate.probe.attention import SHORT, Survey, visible
 from posenc.migrate.record.events import Arranged, Attention, Site
 from posenc.migrate.record.flow import Trace
 from posenc.migrate.record.recorder import Recorder
 from posenc.migrate.record.sandbox import with_noise
 
-_MOST_STITCHED = 32
+_TABLE_LENGTHS = 509, 251, 61, 31, SHORT
+_REACH = 4096  # how far from a query its keys are looked for, beyond twice their number
 _SAME_QUERY = 0.03  # a distance between unit vectors that rounding stays below
 _NO_STEP = "run= made no call with cached keys, so no decoding was checked; let it generate a few tokens with its cache"
 
@@ -54,57 +53,13 @@ def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings:
     return watch.found if is_cached or calls > 1 else Decoding(doubt=_NO_STEP)
 
 
-def stitched(recorder: Recorder, run: Callable[[], Any], survey: Survey) -> list[Attention]:
-    """For a model that takes one token a call: the first steps of each layer, put together as one call."""
-    steps: dict[Any, list[Attention]] = defaultdict(list)
-
-    def keep(attention: Attention, trace: Trace) -> None:
-        if (
-            attention.arranged
-            and attention.arranged.q.shape[1] == 1
-            and len(steps[attention.identity]) < _MOST_STITCHED
-        ):
-            steps[attention.identity].append(replace(attention))
-        attention.arranged = None
-
-    with contextlib.suppress(Exception):  # `check_decoding` reports it
-        recorder.drive(run, {"substitute": "dense", "projected": survey.short.projected, "on_attention": keep})
-    return [_joined(attention, steps[attention.identity]) for attention in survey.short.attentions]
-
-
-def _joined(whole: Attention, steps: list[Attention]) -> Attention:
-    calls = [step.arranged for step in steps if step.arranged]
-    counts = [int(visible(call.scores)[0].sum()) for call in calls]
-    length = next((index for index, count in enumerate(counts) if count != index + 1), len(counts))
-    if length < 2 or whole.arranged is None:
-        return whole
-    groups = len(whole.arranged.q)
-    scores = torch.full((groups, length, length), -torch.inf, device="cpu")
-    for index, call in enumerate(calls[:length]):
-        scores[:, index, : index + 1] = call.scores[:groups, 0, : index + 1]
-    q = torch.cat([call.q[:groups] for call in calls[:length]], 1)
-    sites = frozenset(_stacked(site, steps[:length]) for site in steps[0].sites)
-    return replace(whole, arranged=Arranged(q, calls[length - 1].k[:groups, :length], scores), sites=sites)
-
-
-def _stacked(site: Site, steps: list[Attention]) -> Site:
-    """The site with its operand at each step."""
-    rows = [each.operand for step in steps for each in step.sites if each.order == site.order]
-    is_whole = site.kind == "turn" and len(rows) == len(steps) and len({row.shape for row in rows}) == 1
-    return replace(site, operand=torch.stack(rows)) if is_whole else site
-
-
 def _tables(recorder: Recorder, survey: Survey) -> dict[tuple[str, str], Tensor]:
     """The rows of each added table, as far as the model takes them, by where it is added."""
     if not any(site.kind == "table" and site.operand.ndim > 1 for site in survey.short.sites):
         return {}
-    examples = (survey.example.resized(length) for length in (509, 251, 61, 31, SHORT))
-    found = next(
-        filter(
-            None, (recorder.attempt(each, flow={"substitute": "dense", "on_attention": _forget}) for each in examples)
-        ),
-        None,
-    )
+    flow = {"substitute": "dense", "on_attention": _forget}
+    runs = (recorder.attempt(survey.example.resized(length), flow=flow) for length in _TABLE_LENGTHS)
+    found = next(filter(None, runs), None)
     sites = filter(adds_a_table, (found.trace if found else survey.short).sites)
     return {(site.path, site.line): _rows(site, survey.example.batch_dim) for site in reversed(list(sites))}
 
@@ -151,17 +106,15 @@ class _Watch:
         layer.calls, layer.has_stepped = layer.calls + 1, layer.has_stepped or is_step
         for site in sites:
             self.see_table(site, queries, int(seen[0, -1].sum()), is_step)
-        for group, query in itertools.product(
-            range(0, len(seen), reading.heads), {queries - 1, (queries - 1) * (not is_step)}
-        ):
+        # Before the last query of a prompt there may be padding, whose queries stand anywhere.
+        chosen = {0, queries - 1} if is_step else {queries - 1}
+        for group, query in itertools.product(range(0, len(seen), reading.heads), sorted(chosen)):
             slots = seen[group, query].nonzero()[:, 0]
             has_dropped = len(slots) < layer.tokens - (queries - 1 - query)
             if reading.doubt or reading.details or not len(slots):
                 continue
             if _unlikeness(call.q[group, query], reading) > _SAME_QUERY:
-                self.found.doubt = (
-                    f"under run, {attention.path or 'the model'} attends in a way that could not be followed"
-                )
+                self.found.doubt = f"under run, the attention of {attention.path or 'the model'} could not be followed"
             elif wrong := _misplaced(reading, call, group, query, slots, has_dropped):
                 reading.details["cache_positions"] = f"in call {layer.calls} of run, {wrong}"
 
@@ -208,7 +161,7 @@ def _unlikeness(query: Tensor, reading: Reading) -> float:
 def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: Tensor, has_dropped: bool) -> str:
     """What is wrong with where one query stands to the keys that it sees; empty if nothing is."""
     usual = torch.arange(len(slots) - 1, -1, -1, device="cpu")
-    if reading.turning is not None and not reading.question.startswith("it turns otherwise"):
+    if reading.turning is not None and not reading.follows_length:
         distances = _distances(reading, call.q[group, query], call.k[group, slots])
         ordered = distances.sort(descending=True).values
         # A cache that has dropped keys may keep any of the older ones.
@@ -228,14 +181,14 @@ def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: 
 
 
 def _distances(reading: Reading, query: Tensor, keys: Tensor) -> Tensor:
-    """Read each vector like a clock: the slowest pair gives its position roughly, and each faster one refines it."""
+    """For each key, the distance that best explains the angles between its pairs and the query's."""
     assert reading.seen is not None
     assert reading.turning is not None
     pairs, speeds = reading.turning.pairs, reading.turning.frequencies
     turned_query = pairs.points(query) * pairs.points(reading.seen.q[0, 0]).conj_physical()
     turned_keys = pairs.points(keys) * pairs.points(reading.seen.k[0, -reading.seen.q.shape[1]]).conj_physical()
     turns = turned_query * turned_keys.conj_physical()
-    reach = 2 * len(keys) + 4096
+    reach = 2 * len(keys) + _REACH
     candidates = torch.arange(-reach, reach + 1, device="cpu")
     turns, inverse = (turns / turns.abs()).to(torch.complex64).nan_to_num(0), candidates[None] * -speeds[:, None]
     likeness = (turns @ torch.polar(torch.ones_like(inverse), inverse).to(torch.complex64)).real

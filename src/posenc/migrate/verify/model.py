@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from posenc.migrate.fit.findings import adds_a_table
 from posenc.migrate.fit.layers import FEWEST_TOKENS, Reading
+from posenc.migrate.fit.sites import adds_a_table
 from posenc.migrate.probe.attention import Survey, varies
 from posenc.migrate.probe.experiments import Experiments
 from posenc.migrate.record.events import Site

@@ -9,8 +9,8 @@ from torch import Tensor
 from posenc import Additive, CappedRotary, Compose, Encoding, RelativeBias, Rotary, RotaryBase, Sinusoidal
 from posenc.identify import noise, tolerance
 from posenc.migrate.fit import rotation
-from posenc.migrate.fit.findings import adds_a_table, rows_of
 from posenc.migrate.fit.layers import Reading
+from posenc.migrate.fit.sites import adds_a_table, rows_of
 from posenc.migrate.probe.attention import SHORT, Survey, squared, visible
 from posenc.migrate.record.events import Arranged
 from posenc.migrate.record.flow import Trace
