@@ -313,21 +313,24 @@ def identify_frequencies(frequencies: Tensor, errors: Tensor, attention_factor: 
     ratios = [(frequencies[a] / frequencies[b]) ** (dim / 2 / (b - a)) for a, b in spans if 0 <= a < b < turning]
     for digits in (1, 2, 3, 5, 7):
         bases = [10000.0] * (digits == 1) + [_rounded(float(ratio), digits) for ratio in ratios]
-        for base in dict.fromkeys(base for base in bases if 1 < base < 1e15):
-            plain = base ** (-2 * torch.arange(dim // 2, dtype=torch.float64, device="cpu") / dim)
-            for rule in _rules(plain / frequencies, turning, attention_factor, digits):
-                exact = plain if rule is None else plain.new_tensor([float(f) for f in rule.frequencies(dim, base)])
-                if ((exact - frequencies).abs() <= errors).all():
+        exponents = -2 * torch.arange(dim // 2, dtype=torch.float64, device="cpu") / dim
+        plain = {base: base**exponents for base in bases if 1 < base < 1e15}
+        for base, exact in plain.items():
+            if ((exact - frequencies).abs() <= errors).all():
+                return Formula(digits, base, None)
+        for base, exact in plain.items():
+            for rule in _rules(exact / frequencies, turning, attention_factor, digits):
+                scaled = exact.new_tensor([float(f) for f in rule.frequencies(dim, base)])
+                if ((scaled - frequencies).abs() <= errors).all():
                     return Formula(digits, base, rule)
     return None
 
 
-def _rules(slowing: Tensor, turning: int, gain: float, digits: int) -> Iterator[scaling.Scaling | None]:
+def _rules(slowing: Tensor, turning: int, gain: float, digits: int) -> Iterator[scaling.Scaling]:
     """The rules that might have divided the plain frequencies by `slowing`."""
     first, last = (_rounded(float(slowing[k]), max(digits, 2)) for k in (0, turning - 1))
     if not (0 < first < math.inf and 0 < last < math.inf):
         return
-    yield None
     yield scaling.Linear(first)
     if turning < len(slowing):
         yield scaling.Proportional(math.ceil(turning / len(slowing) * 1e4) / 1e4, first)

@@ -78,11 +78,12 @@ def test_an_added_table_that_restarts(add):
     assert "follows position 4 gets row 0" in audited(model, table_offset=0).model_problems["cache_positions"]
 
 
-def test_a_causal_flag_that_hides_the_cache():
+@pytest.mark.parametrize("options", [{"turn": rope()}, {"add": sinusoid}])
+def test_a_causal_flag_that_hides_the_cache(options):
     def attend(q, k, v, bias):
         return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    assert audited(Model(turn=rope(), attend=attend)).problems == ("cache_positions",)
+    assert audited(Model(attend=attend, **options)).problems == ("cache_positions",)
 
 
 @pytest.mark.parametrize(("turn", "problems"), [(rope(), ()), (rope(written.in_pairs), ("not_relative",))])
@@ -120,3 +121,65 @@ def test_caches_that_the_model_holds_are_put_back(cache):
 
     assert posenc.audit(model, (ids(),), run=run).verdict == "sound"
     torch.testing.assert_close(list(map(vars, model.caches)), list(map(vars, before)), rtol=0, atol=0)
+
+
+def test_a_cache_that_was_filled_before_is_unchecked_and_put_back():
+    model, caches = Model(turn=rope()), [types.SimpleNamespace(**vars(Cache())) for _ in range(2)]
+
+    def step(tokens, offset):
+        model(tokens, [functools.partial(Cache.__call__, each) for each in caches], lambda layer: offset)
+
+    step(ids(2, 4), 0)
+    audit = posenc.audit(model, (ids(),), run=functools.partial(step, ids(2, 1), 4))
+    assert (audit.verdict, "not made under run" in audit.doubts[0], caches[0].kept[0].shape[2]) == (
+        "unchecked",
+        True,
+        4,
+    )
+
+
+def test_a_loop_that_forgets_its_cache_is_not_sound():
+    model = Model(turn=rope())
+    audit = posenc.audit(model, (ids(),), run=lambda: [model(ids(1, n)) for n in (5, 1, 1)])
+    assert audit.verdict == "unchecked"
+
+
+def test_steps_with_another_base_and_a_table_row_far_away():
+    def turn(x, positions):
+        return rope(speeds=written.frequencies(base=1e4 if len(positions) > 1 else 5e4))(x, positions)
+
+    assert "other frequencies" in audited(Model(turn=turn)).layers[0].details["cache_positions"]
+    audit = audited(Model(add=sinusoid), offset=lambda done, caches, layer: done and done + 600)
+    assert "gets a far row" in audit.model_problems["cache_positions"]
+
+
+def test_autocast():
+    with torch.autocast("cpu"):
+        assert audited(Model(turn=rope())).verdict == "sound"
+        assert audited(Model(turn=rope()), offset=restarts).problems == ("cache_positions",)
+
+
+def test_a_loop_that_calls_the_layers_by_itself():
+    model = Model(turn=rope(), add=Table(torch.randn(64, WIDTH), True))
+
+    def run(rows):
+        caches = [Cache() for _ in model.layers]
+        for positions in torch.arange(8).split([5, 1, 1, 1]):
+            x = model.embedding(ids(2, len(positions))) + model.add(torch.zeros(()), rows(positions))
+            for layer, cache in zip(model.layers, caches, strict=True):
+                x = x + written.Attention.forward(layer, x, positions, cache)
+
+    for rows, problems in (lambda p: p, ()), (lambda p: p - p[0], ("cache_positions",)):
+        audit = posenc.audit(model, (ids(),), run=functools.partial(run, rows))
+        assert (audit.problems, audit.doubts) == (problems, ())
+
+
+def test_one_tensor_that_holds_the_keys_of_every_layer():
+    model = Model(turn=rope())
+
+    def run():
+        caches, keys = [Ring(32), Ring(32)], torch.zeros(2, 2, written.HEADS, 32, written.HEAD_DIM)
+        caches[0].k, caches[1].k = keys
+        decode(model, cache=iter(caches).__next__)
+
+    assert posenc.audit(model, (ids(),), run=run).verdict == "sound"

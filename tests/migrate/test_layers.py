@@ -348,3 +348,60 @@ def test_a_large_weight_is_put_back_without_a_copy_of_the_others():
     before = model.embedding.weight.clone(), torch.get_rng_state()
     assert audited(model, run=lambda: written.decode(model)).verdict == "sound"
     assert all(map(torch.equal, before, (model.embedding.weight, torch.get_rng_state())))
+
+
+def test_queries_one_position_ahead_of_their_keys():
+    ahead = lambda x, positions: rope()(x, positions + 1)  # noqa: E731
+    (layer, _) = audited(Model(turn=ahead, turn_keys=rope())).layers
+    assert layer.details == {"not_relative": "the first query is turned to position 1, and its own key to 0"}
+    assert_reads(Model(turn=ahead), Rotary(HEAD_DIM))
+
+
+def test_a_factor_after_the_rotation_and_values_that_are_turned():
+    def turning_values(q, k, v, bias):
+        return written.by_matmul(q, k, rope()(v, torch.arange(v.shape[2])), bias)
+
+    assert_reads(Model(turn=lambda x, p: rope()(x, p) * 1.25), Rotary(HEAD_DIM, attention_factor=1.25))
+    assert "values are turned too" in audited(Model(turn=rope(), attend=turning_values)).doubts[0]
+
+
+def test_one_layer_drops_its_rotation_or_the_model_returns_no_tensor():
+    class ToNumpy(Model):
+        def forward(self, tokens):
+            return super().forward(tokens).numpy()
+
+    assert audited(Model((ROTARY, {"turn": dropping(rope())}))).problems == ("constant",)
+    assert audited(ToNumpy(turn=dropping(rope()))).problems == ("no_positions",)
+    assert audited(ToNumpy(turn=rope())).verdict == "sound"
+
+
+def test_a_long_example_is_followed_further():
+    model = Model(turn=lambda x, positions: rope()(x, positions % 512))
+    assert "turns otherwise on 552 tokens" in audited(model, ids(1, 552)).layers[0].doubt
+
+
+@pytest.mark.parametrize(("in_decoder", "problems"), [(True, ()), (False, ("no_positions",))])
+def test_a_decoder_that_was_forgotten(in_decoder, problems):
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.table = nn.Embedding(written.VOCABULARY, 16), posenc.Sinusoidal(16)
+            self.core = nn.Transformer(16, 2, 1, 2, 16, batch_first=True)
+
+        def forward(self, source, target):
+            x = self.table(self.embedding(target)) if in_decoder else self.embedding(target)
+            mask = self.core.generate_square_subsequent_mask(target.shape[1])
+            return self.core(self.table(self.embedding(source)), x, tgt_mask=mask)
+
+    assert audited(Translator(), ids(2, 12), ids(2, 9)).problems == problems
+
+
+@pytest.mark.parametrize("tokens", [ids(), torch.zeros(2, 12, dtype=torch.long)])
+def test_padding_in_every_row(tokens):
+    class Padded(nn.Sequential):
+        def forward(self, x, mask):
+            return self[1](self[0](x), src_key_padding_mask=mask | (x == 0))
+
+    mask = torch.arange(12) >= torch.tensor([[8], [10]])
+    audit = audited(Padded(*attached(posenc.ALiBi(HEADS))), tokens, mask)
+    assert (audit.verdict, audit.layers[0].kind) == ("sound", "alibi")

@@ -9,7 +9,7 @@ from torch import nn
 import posenc
 from posenc import Rotary
 from posenc.functional import convert_layout
-from posenc.scaling import YaRN
+from posenc.scaling import DynamicNTK, YaRN
 from tests.migrate import written
 from tests.migrate.test_layers import Table, of_scheme, sinusoid
 from tests.migrate.written import HEAD_DIM, HEADS, WIDTH, Model, alibi, frequencies, ids, rope
@@ -127,3 +127,11 @@ def test_a_learned_table_with_another_start():
 def test_what_cannot_be_compared_is_unchecked(reference, reason):
     audit = posenc.audit(Model(**PLAIN), (ids(),), reference=reference)
     assert (audit.verdict, reason in audit.doubts[0]) == ("unchecked", True)
+
+
+def test_frequencies_that_follow_the_length():
+    dynamic = Rotary(HEAD_DIM, scaling=DynamicNTK(4, 64))
+    changing = {"turn": lambda x, positions: dynamic(x, length=len(positions))}
+    for port, reference in pair((PLAIN,), (changing,)), pair((changing,), (PLAIN,)), (Model((PLAIN,)), dynamic):
+        assert differences(port, reference) == ["the frequencies agree on 19 tokens, but not on 383"]
+    assert differences(*pair((changing,), (changing,))) == differences(Model((changing,)), dynamic) == [""]

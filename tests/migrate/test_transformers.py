@@ -1,5 +1,7 @@
 """`audit` on transformers' models. `python -m tools.audits` runs every type."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -40,6 +42,12 @@ def test_generate(model_type, cache, tmp_path):
 
     audit = posenc.audit(model, (IDS,), run=run)
     assert audit.verdict == "sound", audit
+
+
+def test_beam_search(tmp_path):
+    model = tiny.save(tmp_path, "llama")
+    run = functools.partial(model.generate, IDS[:1, :5], num_beams=3, min_new_tokens=4, max_new_tokens=4)
+    assert posenc.audit(model, (IDS,), run=run).verdict == "sound"
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

@@ -33,6 +33,7 @@ class Reading:
         turning: its rotation as attention sees it. `rotary` is that as it applies to the projections.
         details: the evidence for each of its faults.
         doubt: why it could not be read.
+        far: the length of the long probe, and its rotation there if it is one.
         question: what only a reference can settle.
     """
 
@@ -48,6 +49,7 @@ class Reading:
     is_turned: bool = False
     is_biased: bool = False
     follows_length: bool = False
+    far: tuple[int, Rotation | None] = (0, None)
     expected: Encoding | None = None  # the reference's, where it differs
 
     @property
@@ -113,7 +115,7 @@ class _Reader:
         assert attention.arranged is not None
         self.reading, self.earlier, self.stated = reading, earlier, stated
         reading.seen = self.short = squared(attention.arranged)
-        self.long = squared(long.arranged) if long.arranged else None
+        self.long = self.short if long is attention else long.arranged
         self.rows = 1 if len(self.short.q) % rows else rows
         reading.heads = len(self.short.q) // self.rows
         self.length = self.short.q.shape[1]
@@ -207,9 +209,19 @@ class _Reader:
         else:
             reading.follows_length = True
             reading.question = f"it turns otherwise on {far.shape[1]} tokens than on {self.length}; {_CONFIRM}"
+        reading.far = far.shape[1], better
         vectors = [each.vector for each in reading.attention.projections if each.vector is not None]
-        layout = rotation.weight_layout(self.short.k[0, 0], turning.trimmed().pairs, vectors)
+        query, key = (rotation.source_of(x[0, -self.length], turning, vectors) for x in self.short[:2])
+        layout = key.layout if key else pairs.layout
         gain = max((float(site.operand.abs().max()) for site in self.turns if self.counts_tokens(site)), default=1.0)
+        if query and key and query.position != key.position:
+            reading.details["not_relative"] = (
+                f"the first query is turned to position {query.position}, and its own key to {key.position}"
+            )
+        elif query and key and turning.trimmed().pairs.width == far.shape[-1] and key.scale > 1.01 * gain:
+            # The factor may follow the rotation, and the queries may have the softmax's scale already.
+            ratios = (query.scale / key.scale * root for root in (1, far.shape[-1] ** 0.5))
+            gain = key.scale if any(abs(ratio - 1) < 2 * tolerance(self.dtype, 64) for ratio in ratios) else gain
         reading.turning, reading.rotary, has_formula = self.like_earlier(turning, layout, gain) or rotation.as_rotary(
             turning, far.shape[-1], layout, gain
         )

@@ -1,11 +1,12 @@
 """From one vector at each position to the rotation that moved it."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from posenc import Rotary, RotaryBase, scaling
 from posenc.functional import PairLayout
@@ -13,6 +14,7 @@ from posenc.identify import Formula, identify_frequencies, tolerance
 
 FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
 _MOST_GROUPS = 8
+_SAME_DIRECTION = 0.9999  # a cosine
 
 
 @dataclass(frozen=True)
@@ -135,19 +137,31 @@ def fits(rotation: Rotation, rotary: RotaryBase, length: int = 0) -> bool:
     return exact.shape == speeds.shape and bool(((speeds - exact).abs() <= rotation.errors).all())
 
 
-def weight_layout(first_key: Tensor, pairs: Pairs, projections: Iterable[Tensor]) -> PairLayout:
-    """Some code takes pairs in one layout and returns them in the other. At position 0 only their order has changed."""
-    seen = first_key[pairs.first : pairs.first + pairs.width]
-    other = seen.view((2, -1) if pairs.layout == "half" else (-1, 2)).T.flatten()
-    windows = [x.float().cpu().unfold(0, pairs.width, 1) for x in projections if len(x) >= pairs.width]
+class Source(NamedTuple):
+    """How a vector was made from a projection: by pairs in this layout, turned to this position, and scaled."""
 
-    def likeness(x: Tensor) -> float:
-        centred = (torch.cosine_similarity(each - each.mean(1, keepdim=True), x - x.mean()) for each in windows)
-        return max((float(each.max()) for each in centred), default=0.0)
+    layout: PairLayout
+    position: int
+    scale: float
 
-    if likeness(other) > max(0.999, likeness(seen) + 1e-4):
-        return "interleaved" if pairs.layout == "half" else "half"
-    return pairs.layout
+
+def source_of(first: Tensor, rotation: Rotation, projections: Iterable[Tensor]) -> Source | None:
+    """That of the first token. Some code takes pairs in one layout and returns them in the other."""
+    rotation = rotation.trimmed()
+    points, width = rotation.pairs.points(first), rotation.pairs.width
+    runs = [x.double().cpu().unfold(0, width, 1) for x in projections if len(x) >= width > 2]
+    if not runs:
+        return None
+    windows = torch.cat(runs)
+    centred = nn.functional.normalize(windows - windows.mean(1, keepdim=True))  # as a layer norm may have done
+    best: tuple[float, Source | None] = _SAME_DIRECTION, None
+    for position, layout in itertools.product((0, 1, -1, 2), get_args(PairLayout)):
+        back = torch.view_as_real(points * torch.polar(torch.ones_like(points.real), -position * rotation.frequencies))
+        x = (back.T if layout == "half" else back).flatten()
+        likeness, index = (centred @ nn.functional.normalize(x - x.mean(), dim=0)).max(0)
+        if likeness > best[0]:
+            best = float(likeness), Source(layout, position, float(x.norm() / windows[index].norm()))
+    return best[1]
 
 
 def _pairings(head_dim: int) -> Iterator[Pairs]:

@@ -18,6 +18,8 @@ from posenc.migrate.record.recorder import Recorder, Recording
 SHORT = 19
 #: Past where bfloat16, or float16, stops counting, and then what small models allow.
 _LONG, _LONG_FOR_FLOAT16 = (383, 127, 61), 2111
+_LONGEST = 1031  # to which an example of more tokens is followed
+_ORDINARY_ID = 3  # a lower one may be padding
 _FEWEST = 8  # tokens that a resized example must bring to attention
 _GUESSES = 4  # at where the batch axes are
 _MASKED = 500.0  # below the highest score of a row; a mask of -10000 may be divided by the root of the head's width
@@ -42,7 +44,9 @@ class Survey:
 
 def survey(recorder: Recorder, example: Example) -> Survey:
     """Raises what the model raises, if it takes none of the made-up inputs."""
-    uniform = example.uniform()
+    uniform, other = example.uniform(), example.uniform(_ORDINARY_ID)
+    is_low = any(not torch.equal(a.tensor, b.tensor) for a, b in zip(uniform.parts, other.parts, strict=True))
+    uniform = other if is_low and recorder.attempt(other) else uniform
     flow = {"substitute": "dense", "on_attention": cropped}
     for chosen in _sized(uniform, SHORT, 2) if (uniform.length or 0) > 1 else ():
         short = recorder.attempt(chosen, flow=flow)
@@ -89,13 +93,15 @@ def cropped(attention: Attention, trace: Trace) -> None:
 def _thinned(attention: Attention, trace: Trace) -> None:
     if attention.arranged:
         q, k, scores = squared(attention.arranged)
-        kept = scores[:1].clone() if is_flat(scores) else scores
+        scores = scores[:, : _LONG[0], : _LONG[0]] if q.shape[1] == k.shape[1] else scores
+        kept = (scores[:1] if is_flat(scores) else scores).clone()
         attention.arranged = Arranged(q[:_MOST_GROUPS].clone(), k[:_MOST_GROUPS].clone(), kept)
 
 
 def _long(recorder: Recorder, uniform: Example, short: list[Attention]) -> Trace | None:
     is_float16 = any(attention.dtype == torch.float16 for attention in short)
-    for length in (*[_LONG_FOR_FLOAT16] * is_float16, *_LONG, uniform.length or 0):
+    own = min(uniform.length or 0, _LONGEST)
+    for length in sorted({*[_LONG_FOR_FLOAT16] * is_float16, *_LONG, own}, reverse=True):
         for example in _sized(uniform, length, 1) if length > _queries(short[0]) else ():
             if example.rows <= 2 and (
                 found := recorder.attempt(example, flow={"substitute": "sparse", "on_attention": _thinned})

@@ -105,6 +105,8 @@ class Attention:
         sites: those on the queries and keys since their projection, and those on the scores.
         earlier_sites: those on the input of that projection.
         has_content_term: whether other content than the products was added to the scores.
+        earlier: the marks of the softmaxes that it depends on.
+        identity: the weights of its queries, which are the same in every run. Layers may share the storage of keys.
     """
 
     path: str
@@ -116,11 +118,8 @@ class Attention:
     earlier_sites: frozenset[Site] = frozenset()
     has_content_term: bool = False
     dtype: torch.dtype = torch.float32
-
-    @property
-    def identity(self) -> tuple[str, frozenset[WeightKey | None]]:
-        """The same in every run."""
-        return self.path, frozenset(projection.key for projection in self.projections)
+    earlier: frozenset[int] = frozenset()
+    identity: frozenset[WeightKey | None] = frozenset()
 
 
 def arrange(products: Sequence[Product], scores: Tensor, axis: int) -> Arranged | None:

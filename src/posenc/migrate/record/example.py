@@ -88,9 +88,9 @@ class Example:
         noise = torch.randn(tokens.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tokens.device)
         return self.with_lead(tokens + (noise if tokens.is_floating_point() else noise > 0).to(tokens.dtype))
 
-    def uniform(self) -> "Example":
+    def uniform(self, lowest_id: int = 0) -> "Example":
         """All tokens the same, none of them padding, and at positions that count up."""
-        return self.changed(self._uniform)
+        return self.changed(lambda part: self._uniform(part, lowest_id))
 
     def resized(self, length: int, may_grow: bool = True) -> "Example":
         """Each sequence cut to `length`, or continued with its last token."""
@@ -115,7 +115,7 @@ class Example:
         extra_axes = part.tensor.ndim - (self.batch_dim is not None)
         return part.role == "tokens" and 1 <= extra_axes <= 2
 
-    def _uniform(self, part: Part) -> Tensor:
+    def _uniform(self, part: Part, lowest_id: int) -> Tensor:
         x = part.tensor
         if not x.numel():
             return x
@@ -127,11 +127,12 @@ class Example:
             return (values + 0.25).to(x).expand_as(x).clone()
         if part.role == "tokens":
             ids = x.unique()  # the lowest and the highest are the likeliest to be special
-            return torch.full_like(x, int(ids[len(ids) // 2].clamp(min=0)))
+            return torch.full_like(x, int(ids[len(ids) // 2].clamp(min=lowest_id)))
         if part.role == "mask" and not _is_square_mask(x):
             whole = (row[0] for row in x.reshape(-1, x.shape[-1]) if (row == row[0]).all())
-            is_zero = "pad" in part.name or x.min() < 0
-            return torch.full_like(x, next(whole, torch.tensor(not is_zero)).item())
+            # If every row is padded, it is on the right, unless the name says what the values mean.
+            real = torch.tensor(1) if part.name.endswith("attention_mask") and x.min() >= 0 else x.flatten()[0]
+            return torch.full_like(x, next(whole, real).item())
         if part.role == "positions" and self.length in (x.shape[-1], len(x)):
             return _counted(x, x.shape, _axes_of(x, {self.length})[-1 if self.axis else 0])
         return x

@@ -69,6 +69,7 @@ class Trace:
     projected: set[frozenset[str]] = field(default_factory=set)  # the weights that content went through
     mixers: set[str] = field(default_factory=set)  # the modules in which it did
     crossed: set[Site] = field(default_factory=set)  # those that reached a cross-attention
+    on_values: set[Site] = field(default_factory=set)  # those that made the values differ along the tokens
     has_convolution: bool = False  # over more than one token
 
 
@@ -95,7 +96,7 @@ class Flow(torch_compat.DispatchMode):
         self.trace = Trace()
         self._running, self._substitute, self._on_attention = running, substitute, on_attention
         self._known, self._count = projected, itertools.count()
-        self._site_count = itertools.count()
+        self._site_count, self._latest = itertools.count(), _NOWHERE
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         tensors = all_tensors(model)
         self._trainable = {path for path, tensor in tensors.items() if tensor.requires_grad}
@@ -112,6 +113,12 @@ class Flow(torch_compat.DispatchMode):
 
     def enter(self, tokens: Tensor) -> None:
         self._set([tokens], Origin(is_content=True, projections=frozenset([Projection()])))
+
+    def finish(self, outputs: list[Tensor]) -> Trace:
+        """If the model returns no tensor of content, the last one that it made stands for its output."""
+        origin = self.origin_of(outputs)
+        self.trace.reached = (origin if origin.is_content else self._latest).marks
+        return self.trace
 
     def credit(self, path: str, result: Any) -> None:
         """Note that a module made these tensors, unless they are content."""
@@ -134,7 +141,7 @@ class Flow(torch_compat.DispatchMode):
         if name.startswith("_scaled_dot_product"):
             with self:
                 weights = dense.fused_weights(torch_compat.arguments_of(func, args, kwargs))
-            origin = _mixed(self._origin(weights), self._origin(args[2]))
+            origin = self._mix(self._origin(weights), args[2])
         elif name in _SOFTMAXES and origin.products:
             origin = self._attend(args[0], args[1] if len(args) > 1 else -1, origin)
         elif name == "embedding" and (origin.is_content or origin.weights in self._known):
@@ -152,8 +159,11 @@ class Flow(torch_compat.DispatchMode):
 
     def _set(self, result: Any, origin: Origin) -> Any:
         origin = replace(origin, weights=frozenset()) if origin.is_content and origin.weights else origin
+        self._latest = origin if origin.is_content else self._latest
         for x in filter(is_plain, tensors_in(result)):
-            self._origins[x.untyped_storage()] = Origin(marks=origin.marks) if x.dtype == torch.bool else origin
+            # An index or a mask passes on none of the values behind it.
+            bare = Origin(is_content=origin.is_content and x.dtype != torch.bool, marks=origin.marks)
+            self._origins[x.untyped_storage()] = origin if x.is_floating_point() or x.is_complex() else bare
         return result
 
     def _is_gain(self, x: Any) -> bool:
@@ -185,10 +195,16 @@ class Flow(torch_compat.DispatchMode):
         compact = operand[tuple(slice(None) if stride else slice(1) for stride in operand.stride())]
         compact = compact if compact.is_floating_point() or compact.is_complex() else compact.float()
         site = Site(
-            kind, compact.detach().resolve_conj().to("cpu", copy=True), _users_line(), self._running[-1],
-            frozenset(mark for mark in made.marks if isinstance(mark, str)), made.weights,
-            bool(made.weights & self._trainable), tuple(content.shape), next(self._site_count),
-        )  # fmt: skip
+            kind=kind,
+            operand=compact.detach().resolve_conj().to("cpu", copy=True),
+            line=_users_line(),
+            path=self._running[-1],
+            makers=frozenset(mark for mark in made.marks if isinstance(mark, str)),
+            weights=made.weights,
+            is_trainable=bool(made.weights & self._trainable),
+            shape=tuple(content.shape),
+            order=next(self._site_count),
+        )
         self.trace.sites.append(site)
         return replace(origin, marks=origin.marks | {site}, sites=origin.sites | {site})
 
@@ -196,7 +212,8 @@ class Flow(torch_compat.DispatchMode):
         *added, a, b = args
         left, right = self._origin(a), self._origin(b)
         if left.is_attention or right.is_attention:
-            return self._set(func(*args, **kwargs), _mixed(*sorted((left, right), key=lambda x: not x.is_attention)))
+            mixed = self._mix(left, b) if left.is_attention else self._mix(right, a.mT)
+            return self._set(func(*args, **kwargs), mixed)
         if left.is_content and right.is_content:
             rows, columns = (x.reshape(-1, *x.shape[-2:]) for x in (a, b.mT))
             sides = left.projections, right.projections
@@ -235,12 +252,18 @@ class Flow(torch_compat.DispatchMode):
         if any(product.is_of_one_sequence for product in products):
             projections = frozenset().union(*(side for product in products for side in product.projections))
             attention = Attention(
-                self._running[-1], _users_line(), mark,
-                None if None in origin.products else arrange(products, scores, axis), projections,
-                origin.sites.union(*(product.sites for product in products)),
-                frozenset().union(*(projection.sites for projection in projections)), bool(origin.projections),
-                products[0].left.dtype,
-            )  # fmt: skip
+                path=self._running[-1],
+                line=_users_line(),
+                mark=mark,
+                arranged=None if None in origin.products else arrange(products, scores, axis),
+                projections=projections,
+                sites=origin.sites.union(*(product.sites for product in products)),
+                earlier_sites=frozenset().union(*(projection.sites for projection in projections)),
+                has_content_term=bool(origin.projections),
+                dtype=products[0].left.dtype,
+                earlier=frozenset(each for each in origin.marks if isinstance(each, int)),
+                identity=frozenset(projection.key for projection in products[0].projections[0]),
+            )
             if self._on_attention:
                 self._on_attention(attention, self.trace)
             self.trace.attentions.append(attention)
@@ -248,9 +271,11 @@ class Flow(torch_compat.DispatchMode):
             self.trace.crossed.update(site for product in products for site in product.sites)
         return Origin(is_content=True, is_attention=True, marks=origin.marks | {mark})
 
-
-def _mixed(weights: Origin, values: Origin) -> Origin:
-    return replace(values, is_content=True, is_attention=False, marks=weights.marks | values.marks)
+    def _mix(self, weights: Origin, values: Tensor) -> Origin:
+        origin = self._origin(values)
+        if self._substitute and values.shape[-2] > 1 and not torch.equal(values[..., 0, :], values[..., 1, :]):
+            self.trace.on_values.update(origin.sites)
+        return replace(origin, is_content=True, is_attention=False, marks=weights.marks | origin.marks)
 
 
 def _vector(key: WeightKey, kind: Substitute) -> Tensor:

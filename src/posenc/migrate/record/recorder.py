@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -78,7 +79,7 @@ class Recorder:
 
     def drive(self, run: Callable[[], Any], flow: dict[str, Any]) -> Recording:
         """Watch the user's own function call the model."""
-        with self.sandbox.run(set()):
+        with Sandbox(self.model, self.sandbox.copies_all, _named_by(run)).run(set()):
             return self._watch(run, flow, [])
 
     def _call_on(self, example: Example) -> tuple[Callable[[], Any], list[Tensor]]:
@@ -101,10 +102,19 @@ class Recorder:
             result = call_model(call)
         outputs = tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
         recording.outputs = [output.detach() for output in outputs] if flow else cloned(outputs)
-        if flow:
-            recording.trace = flow.trace
-            flow.trace.reached = flow.origin_of(outputs).marks
+        recording.trace = flow.finish(outputs) if flow else recording.trace
         return recording
+
+
+def _named_by(run: Callable[[], Any]) -> list[Any]:
+    """The variables that a function uses, any of which may be a cache."""
+    if isinstance(run, functools.partial):
+        return [*run.args, *run.keywords.values(), *_named_by(run.func)]
+    if not inspect.isfunction(function := inspect.unwrap(run)):
+        return []
+    codes = [function.__code__, *filter(inspect.iscode, function.__code__.co_consts)]
+    used = [function.__globals__.get(name) for code in codes for name in code.co_names]
+    return [*used, *inspect.getclosurevars(function).nonlocals.values()]
 
 
 def is_builtin(module: nn.Module) -> bool:

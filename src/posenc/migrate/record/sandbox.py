@@ -75,9 +75,9 @@ class Sandbox:
     Forward passes extend tables, fill caches, renormalise embeddings and count calls, in eval mode too.
     """
 
-    def __init__(self, module: nn.Module, copies_all: bool = False) -> None:
-        self.module = module
-        held = _held([vars(child) for child in module.modules()])
+    def __init__(self, module: nn.Module, copies_all: bool = False, others: Iterable[Any] = ()) -> None:
+        self.module, self.copies_all = module, copies_all
+        held = _held([*(vars(child) for child in module.modules()), *others])
         self._containers = [(value, _content(value)) for value in held if isinstance(value, _CONTAINERS)]
         self._generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
         tensors = list(filter(is_plain, held))
@@ -97,6 +97,8 @@ class Sandbox:
             stack.callback(np.random.set_state, np.random.get_state())
             kind = accelerators[0].type if accelerators else "cpu"
             stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # a weight that an earlier run had cast would have no history
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(eager_only())
@@ -128,7 +130,8 @@ class Sandbox:
                 tensor.data = data
         for data, values in self._copies:
             if not torch.equal(data.cpu(), values):
-                data.copy_(values)
+                with torch.inference_mode(data.is_inference()):
+                    data.copy_(values)
 
 
 def _held(values: list[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from posenc.identify import noise, tolerance
 from posenc.migrate.fit.layers import Reading
@@ -36,7 +36,7 @@ def check_decoding(recorder: Recorder, run: Callable[[], Any], survey: Survey, r
     names = {name for site in survey.short.sites if site.kind == "table" and site.is_trainable for name in site.weights}
     tables = map(recorder.model.get_parameter, names)
     with with_noise(table for table in tables if table.ndim > 1 and not table.any()):  # or their rows would be equal
-        return _check(Recorder(recorder.model), run, survey, readings)
+        return _check(Recorder(recorder.model, recorder.sandbox.copies_all), run, survey, readings)
 
 
 def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Decoding:
@@ -48,20 +48,18 @@ def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings:
         return replace(watch.found, doubt=f"run= raised {type(error).__name__} while it was watched: {error}")
     if not watch.layers:
         return Decoding(doubt="run= did not reach the model's attention; pass a function that calls this very model")
-    is_cached = any(layer.has_stepped for layer in watch.layers.values())
-    calls = max(layer.calls for layer in watch.layers.values())
-    return watch.found if is_cached or calls > 1 else Decoding(doubt=_NO_STEP)
+    return watch.found if any(layer.has_stepped for layer in watch.layers.values()) else Decoding(doubt=_NO_STEP)
 
 
-def _tables(recorder: Recorder, survey: Survey) -> dict[tuple[str, str], Tensor]:
-    """The rows of each added table, as far as the model takes them, by where it is added."""
+def _tables(recorder: Recorder, survey: Survey) -> dict[Site, Tensor]:
+    """The rows of each added table, as far as the model takes them."""
     if not any(site.kind == "table" and site.operand.ndim > 1 for site in survey.short.sites):
         return {}
     flow = {"substitute": "dense", "on_attention": _forget}
     runs = (recorder.attempt(survey.example.resized(length), flow=flow) for length in _TABLE_LENGTHS)
     found = next(filter(None, runs), None)
     sites = filter(adds_a_table, (found.trace if found else survey.short).sites)
-    return {(site.path, site.line): _rows(site, survey.example.batch_dim) for site in reversed(list(sites))}
+    return {site: _rows(site, survey.example.batch_dim) for site in sites}
 
 
 def _forget(attention: Attention, trace: Trace) -> None:
@@ -79,21 +77,23 @@ def _rows(site: Site, batch_dim: int | None) -> Tensor:
 class _Layer:
     calls: int = 0
     tokens: int = 0  # that it has been given since its cache was last empty
-    has_stepped: bool = False
+    slots: int = 0  # how many keys its last call had
+    has_stepped: bool = False  # with cached keys, or by reading a longer text again
 
 
 class _Watch:
-    def __init__(self, survey: Survey, readings: Sequence[Reading], tables: dict[tuple[str, str], Tensor]) -> None:
+    def __init__(self, survey: Survey, readings: Sequence[Reading], tables: dict[Site, Tensor]) -> None:
         self.readings, self.tables, self.batch_dim = readings, tables, survey.example.batch_dim
         self.layers: dict[int, _Layer] = {}
         self.found = Decoding()
-        self.earlier: dict[tuple[str, str], tuple[int, int]] = {}  # for each table, the next row and the keys then
+        self.earlier: dict[Site, tuple[int, int]] = {}  # for each table, the next row and the keys then
 
     def see(self, attention: Attention, trace: Trace) -> None:
         call, attention.arranged = attention.arranged, None
         sites, trace.sites = trace.sites, []
         known = [(n, each) for n, each in enumerate(self.readings) if each.attention.identity == attention.identity]
         if call is None or not (known := [(n, each) for n, each in known if each.seen is not None]):
+            self.found.doubt = _not_followed(attention)
             return
         first = call.q[0, 0]
         index, reading = min(known, key=lambda item: _unlikeness(first, item[1]))
@@ -101,41 +101,61 @@ class _Watch:
         layer = self.layers.setdefault(index, _Layer())
         seen = visible(call.scores) & call.k.any(-1)[:, None]
         queries, keys = seen.shape[1], int(seen[:: reading.heads, -1].sum(-1).max())
-        is_step = keys > queries or (layer.calls > 0 and queries == 1 < call.k.shape[1])
+        has_grown = layer.calls > 0 and call.k.shape[1] == layer.slots + queries
+        is_step = keys > queries or has_grown
+        layer.has_stepped |= is_step or (layer.calls > 0 and queries > layer.tokens)
         layer.tokens = layer.tokens + queries if is_step and layer.calls else max(queries, keys)
-        layer.calls, layer.has_stepped = layer.calls + 1, layer.has_stepped or is_step
+        layer.calls, layer.slots = layer.calls + 1, call.k.shape[1]
+        if has_grown and not seen[:, -1, queries:].any() and not reading.details:
+            reading.details["cache_positions"] = (
+                f"in call {layer.calls} of run, the last query sees only the first {keys} of {layer.slots} keys"
+            )
         for site in sites:
             self.see_table(site, queries, int(seen[0, -1].sum()), is_step)
         # Before the last query of a prompt there may be padding, whose queries stand anywhere.
         chosen = {0, queries - 1} if is_step else {queries - 1}
         for group, query in itertools.product(range(0, len(seen), reading.heads), sorted(chosen)):
             slots = seen[group, query].nonzero()[:, 0]
-            has_dropped = len(slots) < layer.tokens - (queries - 1 - query)
+            tokens = layer.tokens - (queries - 1 - query)
             if reading.doubt or reading.details or not len(slots):
                 continue
             if _unlikeness(call.q[group, query], reading) > _SAME_QUERY:
-                self.found.doubt = f"under run, the attention of {attention.path or 'the model'} could not be followed"
-            elif wrong := _misplaced(reading, call, group, query, slots, has_dropped):
+                self.found.doubt = _not_followed(attention)
+            elif reading.turning and _unlikeness(call.k[group, slots], reading, 1) > _SAME_QUERY:
+                self.found.doubt = (
+                    "the cache holds keys that were not made under run=, or were changed; fill it in there"
+                )
+            elif wrong := _misplaced(reading, call, group, query, slots, tokens):
                 reading.details["cache_positions"] = f"in call {layer.calls} of run, {wrong}"
 
     def see_table(self, site: Site, queries: int, keys: int, is_step: bool) -> None:
-        table = self.tables.get(place := (site.path, site.line))
-        if table is None or site.kind != "table" or site.operand.shape[-1:] != table.shape[-1:]:
+        place = next((each for each in self.tables if _is_same_table(site, each)), None)
+        if place is None or site.kind != "table" or site.operand.shape[-1:] != place.operand.shape[-1:]:
             return
+        table = self.tables[place]
         gaps = (table - _rows(site, self.batch_dim)[-1]).abs().amax(1)
         last = int(gaps.argmin())
-        if gaps[last] > noise(site.operand):
-            self.earlier.pop(place, None)  # it is past the rows that were read
+        following, keys_before = self.earlier.pop(place, (None, 0))
+        if gaps[last] > noise(site.operand):  # it is none of the rows that were read
+            if is_step and following is not None and following + queries <= len(table) and not self.found.problem:
+                self.found.problem = (
+                    f"a token that follows position {following - 1} gets a far row of {_table_at(site)}"
+                )
             return
-        following, keys_before = self.earlier.get(place, (None, 0))
         self.earlier[place] = last + 1, keys
         first = last + 1 - queries
         follows_cache = first == keys - queries and keys != keys_before  # as after a draft is rolled back
         if is_step and following is not None and following != first and not follows_cache and not self.found.problem:
-            self.found.problem = (
-                f"a token that follows position {following - 1} gets row {first} of the table "
-                f"added at {site.line or site.path}"
-            )
+            self.found.problem = f"a token that follows position {following - 1} gets row {first} of {_table_at(site)}"
+
+
+def _is_same_table(site: Site, other: Site) -> bool:
+    """A decoding loop may add the table in code of its own."""
+    return (site.path, site.line) == (other.path, other.line) or bool(site.makers & other.makers)
+
+
+def _table_at(site: Site) -> str:
+    return f"the table added at {site.line or site.path}"
 
 
 def _unfolded(call: Arranged, reading: Reading) -> Arranged:
@@ -148,21 +168,29 @@ def _unfolded(call: Arranged, reading: Reading) -> Arranged:
     return Arranged(q, call.k.repeat_interleave(rows // queries, 0), scores)
 
 
-def _unlikeness(query: Tensor, reading: Reading) -> float:
-    """To the first head's in the probe, by what no rotation changes. Heads that a loop takes one by one differ."""
+def _unlikeness(x: Tensor, reading: Reading, side: int = 0) -> float:
+    """Of queries, or on side 1 of keys, to the first head's in the probe, by what no rotation changes."""
     assert reading.seen is not None
-    first = reading.seen.q[0, 0]
-    if query.shape != first.shape:
+    first = reading.seen[side][0, -reading.seen.q.shape[1] :][0]
+    if x.shape[-1] != len(first):
         return math.inf
-    sizes = [reading.turning.pairs.points(x).abs() if reading.turning else x for x in (query, first)]
-    return float((sizes[0] / sizes[0].norm() - sizes[1] / sizes[1].norm()).norm())
+    sizes = (reading.turning.pairs.points(each).abs() if reading.turning else each for each in (x, first))
+    found, usual = (nn.functional.normalize(each, dim=-1) for each in sizes)
+    return float((found - usual).norm(dim=-1).max())
 
 
-def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: Tensor, has_dropped: bool) -> str:
+def _not_followed(attention: Attention) -> str:
+    return f"under run, the attention of {attention.path or 'the model'} could not be followed"
+
+
+def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: Tensor, tokens: int) -> str:
     """What is wrong with where one query stands to the keys that it sees; empty if nothing is."""
+    has_dropped = len(slots) < tokens
     usual = torch.arange(len(slots) - 1, -1, -1, device="cpu")
     if reading.turning is not None and not reading.follows_length:
-        distances = _distances(reading, call.q[group, query], call.k[group, slots])
+        distances = _distances(reading, call.q[group, query], call.k[group, slots], tokens)
+        if distances is None:
+            return "a query and its keys are turned by angles that no distance gives, so by other frequencies"
         ordered = distances.sort(descending=True).values
         # A cache that has dropped keys may keep any of the older ones.
         is_plausible = has_dropped and bool((ordered.diff() < 0).all()) and torch.equal(ordered[-2:], usual[-2:])
@@ -180,8 +208,8 @@ def _misplaced(reading: Reading, call: Arranged, group: int, query: int, slots: 
     return ""
 
 
-def _distances(reading: Reading, query: Tensor, keys: Tensor) -> Tensor:
-    """For each key, the distance that best explains the angles between its pairs and the query's."""
+def _distances(reading: Reading, query: Tensor, keys: Tensor, tokens: int) -> Tensor | None:
+    """For each key, the distance that explains the angles between its pairs and the query's; None if one has none."""
     assert reading.seen is not None
     assert reading.turning is not None
     pairs, speeds = reading.turning.pairs, reading.turning.frequencies
@@ -192,7 +220,10 @@ def _distances(reading: Reading, query: Tensor, keys: Tensor) -> Tensor:
     candidates = torch.arange(-reach, reach + 1, device="cpu")
     turns, inverse = (turns / turns.abs()).to(torch.complex64).nan_to_num(0), candidates[None] * -speeds[:, None]
     likeness = (turns @ torch.polar(torch.ones_like(inverse), inverse).to(torch.complex64)).real
-    return candidates[(likeness - candidates.abs() * 1e-6).argmax(1)]
+    best = (likeness - candidates.abs() * 1e-6).argmax(1)
+    rest = (turns * torch.polar(torch.ones_like(inverse), inverse).T[best]).angle().abs()
+    allowed = _SAME_QUERY + reading.turning.errors * 4 * (tokens + candidates[best, None].abs())
+    return candidates[best] if (rest <= allowed + 16 * tolerance(reading.attention.dtype)).all() else None
 
 
 def _listed(distances: Tensor) -> str:

@@ -6,7 +6,7 @@ from posenc.migrate.fit.layers import FEWEST_TOKENS, Reading
 from posenc.migrate.fit.sites import adds_a_table
 from posenc.migrate.probe.attention import Survey, varies
 from posenc.migrate.probe.experiments import Experiments
-from posenc.migrate.record.events import Site
+from posenc.migrate.record.events import Attention, Site
 from posenc.migrate.report.problems import Problem
 from posenc.migrate.report.result import Finding
 
@@ -35,6 +35,8 @@ def model_problems(
         problems["order_blind"] = "equal patches are equal in every layer, and each sees all the others"
     elif has_none and not problems and not named:
         problems["no_positions"] = "equal tokens get equal queries, keys and scores in every layer"
+    elif survey and not problems and not named and (first := _stack_without_positions(survey, readings)):
+        problems["no_positions"] = f"equal tokens get equal queries, keys and scores in every layer from {first} on"
     if survey and (dropped := _dropped(survey)):
         unused = (
             f"the {'rotation' if dropped.turns else 'table'} at {dropped.line or dropped.path} never reaches the output"
@@ -49,6 +51,9 @@ def model_problems(
 def model_doubts(survey: Survey, findings: Sequence[Finding], readings: Sequence[Reading]) -> Iterator[str]:
     """What matters and was not read, apart from the unexplained findings and layers."""
     trace = survey.real.trace
+    if survey.example.lead is None:
+        yield "the example holds no tensor; give the tokens as one, or in a list, tuple or dict"
+        return
     if not readings:
         yield (
             "no self-attention was seen, as a softmax over products of queries and keys; "
@@ -61,6 +66,8 @@ def model_doubts(survey: Survey, findings: Sequence[Finding], readings: Sequence
         if site.turns and site.is_waves and site in trace.reached and (site.line not in read or site.path not in paths):
             yield f"the rotation in {site.path or 'the model'} at {site.line} reaches no softmax, so it was not read"
             break
+    if turned := next((site for site in survey.short.on_values if site.turns), None):
+        yield f"the values are turned too, at {turned.line or turned.path}, so the output depends on more than distance"
     is_told = findings or _has_other_means(survey) or any(reading.kind != "none" for reading in readings)
     if not is_told and _tokens_differ(survey):
         yield "equal tokens differ before attention, but no table, rotation, bias or convolution was seen to cause that"
@@ -75,6 +82,19 @@ def _has_no_positions(survey: Survey, readings: Sequence[Reading]) -> bool:
     return not (any(map(_is_a_table, tables)) or _has_other_means(survey) or _tokens_differ(survey))
 
 
+def _stack_without_positions(survey: Survey, readings: Sequence[Reading]) -> str:
+    """The path of its first layer. A decoder may have been forgotten, while its encoder has positions."""
+    real = survey.real.trace.attentions
+    if len(real) != len(readings) or _has_other_means(survey):
+        return ""
+    for first in (each for each in real if not each.earlier):
+        stack = [n for n, each in enumerate(real) if each is first or first.mark in each.earlier]
+        has_table = any(site.kind == "table" and _is_a_table(site) for n in stack for site in real[n].earlier_sites)
+        if not has_table and all(readings[n].kind == "none" and not _differ_in(real[n]) for n in stack):
+            return first.path or "the model"
+    return ""
+
+
 def _is_a_table(site: Site) -> bool:
     """A trainable one counts even while it is zeros."""
     spans = sum(size >= FEWEST_TOKENS for size in site.operand.shape)
@@ -86,19 +106,21 @@ def _has_other_means(survey: Survey) -> bool:
 
 
 def _tokens_differ(survey: Survey) -> bool:
-    """In the later part of the sequence, since a model may put tokens of its own first and last."""
-    for attention in survey.real.trace.attentions:
-        for x in attention.arranged[:2] if attention.arranged and attention.mark in survey.real.trace.reached else ():
-            tokens = attention.arranged.q.shape[1]  # type: ignore[union-attr]
-            if tokens >= FEWEST_TOKENS and varies(x[:, tokens // 3 : tokens - 1], attention.dtype):
-                return True
-    return False
+    trace = survey.real.trace
+    return any(_differ_in(attention) for attention in trace.attentions if attention.mark in trace.reached)
+
+
+def _differ_in(attention: Attention) -> bool:
+    """Whether equal tokens do, in the later part of the sequence, since a model may put its own first and last."""
+    if attention.arranged is None or (tokens := attention.arranged.q.shape[1]) < FEWEST_TOKENS:
+        return False
+    return any(varies(x[:, tokens // 3 : tokens - 1], attention.dtype) for x in attention.arranged[:2])
 
 
 def _dropped(survey: Survey) -> Site | None:
     """A line that applies positions, and none of whose results is used."""
     trace = survey.real.trace
     sites = [site for site in trace.sites if (site.turns and site.is_waves) or adds_a_table(site)]
-    used = {site.line for site in sites if site in trace.reached}
+    used = {(site.path, site.line) for site in sites if site in trace.reached}
     is_followed = any(attention.mark in trace.reached for attention in trace.attentions)
-    return next((site for site in sites if site.line not in used), None) if is_followed else None
+    return next((site for site in sites if (site.path, site.line) not in used), None) if is_followed else None

@@ -76,7 +76,9 @@ def compare_with_model(here: Side, there: Side) -> Comparison:
         reasons = [*_of_rotation(ours, theirs.rotary, theirs), *_of_bias(ours, theirs.bias, has_weights=True)]
         mine, other = (squared(call.arranged) for call in calls)  # type: ignore[arg-type]
         dtype = max((call.dtype for call in calls), key=tolerance)
-        if not _attends_alike(mine, other, dtype):
+        if _attends_alike(mine, other, dtype):  # so the softmax's scale makes up for any other factor
+            reasons = [reason for reason in reasons if not reason.startswith("attention factor")]
+        else:
             found = _of_weights(ours, theirs, mine, other, dtype, is_comparable=not causes or "order" in causes)
             causes += ["order"] * bool(found) + ["other"]
             reasons += found
@@ -91,7 +93,7 @@ def _readable(readings: Sequence[Reading]) -> Iterator[Reading]:
 
 
 def _settle(reading: Reading, reasons: list[str], expected: Encoding) -> None:
-    reading.question = ""
+    reading.question = reading.question if reading.far[1] is None and not reasons else ""
     if reasons:
         reading.details["differs"], reading.expected = "; ".join(reasons), expected
     else:
@@ -115,8 +117,27 @@ def _of_rotation(reading: Reading, there: RotaryBase | None, other: Reading | No
         turning = rotation.Rotation(turning.pairs, turning.frequencies, turning.errors + other.turning.errors)
     if not rotation.fits(turning, there, SHORT):
         yield _of_frequencies(here, there)
+    elif _differs_when_long(reading, there, other):
+        yield f"the frequencies agree on {SHORT} tokens, but not on {reading.far[0]}"
     if abs(here.attention_factor / there.attention_factor - 1) > 2 * tolerance(reading.attention.dtype, 64):
         yield f"attention factor {here.attention_factor:.4g} here, {there.attention_factor:.4g} there"
+
+
+def _differs_when_long(reading: Reading, there: RotaryBase, other: Reading | None) -> bool:
+    length, ours = reading.far
+    if other is None:
+        if ours is None or not reading.turning:
+            return reading.follows_length
+        return not any(rotation.fits(each, there, length) for each in (ours, ours.trimmed()))
+    theirs = other.far[1]
+    if (
+        ours is None
+        or theirs is None
+        or length != other.far[0]
+        or not (reading.follows_length and other.follows_length)
+    ):
+        return reading.follows_length != other.follows_length
+    return bool(((ours.frequencies.abs() - theirs.frequencies.abs()).abs() > ours.errors + theirs.errors).any())
 
 
 def _of_frequencies(here: Rotary, there: RotaryBase) -> str:
