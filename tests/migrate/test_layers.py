@@ -405,3 +405,15 @@ def test_padding_in_every_row(tokens):
     mask = torch.arange(12) >= torch.tensor([[8], [10]])
     audit = audited(Padded(*attached(posenc.ALiBi(HEADS))), tokens, mask)
     assert (audit.verdict, audit.layers[0].kind) == ("sound", "alibi")
+
+
+def test_a_tower_that_the_example_does_not_need():
+    class Both(Model):
+        def forward(self, tokens, pixels):
+            self.pictures(pixels)
+            return super().forward(tokens)
+
+    model = Both(turn=rope())
+    model.pictures = Pictures(has_table=True)
+    nn.init.normal_(model.pictures.table)
+    assert audited(model, ids(), torch.randn(2, 3, 16, 20)).verdict == "sound"

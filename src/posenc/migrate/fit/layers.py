@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from posenc import ALiBi, Compose, Encoding, RelativeBias, Rotary
+from posenc.functional import PairLayout
 from posenc.identify import rounding_of, tolerance
 from posenc.migrate.fit import bias, rotation
 from posenc.migrate.fit.rotation import Rotation
@@ -118,7 +119,7 @@ class _Reader:
         self.long = self.short if long is attention else long.arranged
         self.rows = 1 if len(self.short.q) % rows else rows
         reading.heads = len(self.short.q) // self.rows
-        self.length = self.short.q.shape[1]
+        _, self.length, self.head_dim = self.short.q.shape
         self.turns = [site for site in attention.sites if site.turns]
         dtypes = [attention.dtype, *(rounding_of(site.operand.real) for site in self.turns)]
         self.dtype = max(dtypes, key=tolerance)
@@ -196,58 +197,61 @@ class _Reader:
         return f"{found}; no pair of channels keeps its length, as each would in a rotation"
 
     def read_frequencies(self, turning: Rotation) -> None:
-        reading, pairs = self.reading, turning.pairs
+        reading = self.reading
         if self.long is None:
             reading.doubt = f"it is a rotation on {self.length} tokens, and something else on more"
             return
-        far = torch.cat((self.long.q, self.long.k[:, -self.long.q.shape[1] :]))
-        better = rotation.measure(far, pairs, self.dtype)
-        if (merged := rotation.first_merge(far)) is not None:
-            reading.details["merged_positions"] = f"positions {merged} and {merged + 1} are turned alike"
-        elif better and ((better.frequencies - turning.frequencies).abs() <= better.errors + turning.errors).all():
-            turning = better
-        else:
-            reading.follows_length = True
-            reading.question = f"it turns otherwise on {far.shape[1]} tokens than on {self.length}; {_CONFIRM}"
-        reading.far = far.shape[1], better
-        vectors = [each.vector for each in reading.attention.projections if each.vector is not None]
-        query, key = (rotation.source_of(x[0, -self.length], turning, vectors) for x in self.short[:2])
-        layout = key.layout if key else pairs.layout
-        gain = max((float(site.operand.abs().max()) for site in self.turns if self.counts_tokens(site)), default=1.0)
-        if query and key and query.position != key.position:
-            reading.details["not_relative"] = (
-                f"the first query is turned to position {query.position}, and its own key to {key.position}"
-            )
-        elif query and key and turning.trimmed().pairs.width == far.shape[-1] and key.scale > 1.01 * gain:
-            # The factor may follow the rotation, and the queries may have the softmax's scale already.
-            ratios = (query.scale / key.scale * root for root in (1, far.shape[-1] ** 0.5))
-            gain = key.scale if any(abs(ratio - 1) < 2 * tolerance(self.dtype, 64) for ratio in ratios) else gain
-        reading.turning, reading.rotary, has_formula = self.like_earlier(turning, layout, gain) or rotation.as_rotary(
-            turning, far.shape[-1], layout, gain
-        )
+        turning = self.refined(turning, self.long)
+        layout, gain = self.layout_and_gain(turning)
+        found = self.like_earlier(turning, layout, gain) or rotation.as_rotary(turning, self.head_dim, layout, gain)
+        reading.turning, reading.rotary, has_formula = found
         base = reading.rotary.base if has_formula and reading.rotary.base not in self.stated else None
         if slip := rotation.slip(turning):
             reading.details["wrong_frequencies"] = slip
         elif base == _DOUBLED:
-            reading.details["wrong_frequencies"] = (
-                "they are those of base 10000 with the exponent 4k/d, where 2k/d is meant"
-            )
+            reading.details["wrong_frequencies"] = "they are those of base 10000 with the exponent 4k/d, and not 2k/d"
         elif base == _HALVED:
             reading.question = f"base 100 is also what base 10000 gives if the exponent is k/d and not 2k/d; {_CONFIRM}"
         elif not has_formula:
             reading.question = f"its frequencies follow no formula that posenc knows; {_CONFIRM}"
 
+    def refined(self, turning: Rotation, long: Arranged) -> Rotation:
+        """The long probe measures the slow pairs better, if it shows the same rotation."""
+        reading, length = self.reading, long.q.shape[1]
+        vectors = torch.cat((long.q, long.k[:, -length:]))
+        better = rotation.measure(vectors, turning.pairs, self.dtype)
+        reading.far = length, better
+        if (merged := rotation.first_merge(vectors)) is not None:
+            reading.details["merged_positions"] = f"positions {merged} and {merged + 1} are turned alike"
+        elif better and ((better.frequencies - turning.frequencies).abs() <= better.errors + turning.errors).all():
+            return better
+        else:
+            reading.follows_length = True
+            reading.question = f"it turns otherwise on {length} tokens than on {self.length}; {_CONFIRM}"
+        return turning
+
+    def layout_and_gain(self, turning: Rotation) -> tuple[PairLayout, float]:
+        """Those by which the first query and key follow from their projections."""
+        vectors = [each.vector for each in self.reading.attention.projections if each.vector is not None]
+        query, key = (rotation.source_of(x[0, -self.length], turning, vectors) for x in self.short[:2])
+        gain = max((float(site.operand.abs().max()) for site in self.turns if self.counts_tokens(site)), default=1.0)
+        if query and key and query.position != key.position:
+            evidence = f"the first query is turned to position {query.position}, and its own key to {key.position}"
+            self.reading.details["not_relative"] = evidence
+        elif query and key and turning.trimmed().pairs.width == self.head_dim and key.scale > 1.01 * gain:
+            # The factor may follow the rotation, and the queries may have the softmax's scale already.
+            ratios = (query.scale / key.scale * root for root in (1, self.head_dim**0.5))
+            gain = key.scale if any(abs(ratio - 1) < 2 * tolerance(self.dtype, 64) for ratio in ratios) else gain
+        return key.layout if key else turning.pairs.layout, gain
+
     def like_earlier(self, turning: Rotation, layout: str, gain: float) -> tuple[Rotation, Rotary, bool] | None:
         """Most layers equal an earlier one, which spares the search for a formula."""
         for other in self.earlier:
-            if other.turning is None or other.rotary is None or other.rotary.head_dim != self.short.q.shape[-1]:
+            if other.turning is None or other.rotary is None or other.rotary.head_dim != self.head_dim:
                 continue
             mine = turning if turning.pairs == other.turning.pairs else turning.trimmed()
-            is_alike = (mine.pairs, mine.direction, layout) == (
-                other.turning.pairs,
-                other.rotary.direction,
-                other.rotary.layout,
-            )
+            is_alike = mine.pairs == other.turning.pairs and mine.direction == other.rotary.direction
+            is_alike &= layout == other.rotary.layout
             has_gain = abs(gain / other.rotary.attention_factor - 1) <= 2 * tolerance(self.dtype, 16)
             if is_alike and has_gain and rotation.fits(mine, other.rotary):
                 return mine, other.rotary, other.rotary.get_options()["frequencies"] is None

@@ -38,9 +38,8 @@ def model_problems(
     elif survey and not problems and not named and (first := _stack_without_positions(survey, readings)):
         problems["no_positions"] = f"equal tokens get equal queries, keys and scores in every layer from {first} on"
     if survey and (dropped := _dropped(survey)):
-        unused = (
-            f"the {'rotation' if dropped.turns else 'table'} at {dropped.line or dropped.path} never reaches the output"
-        )
+        what = "rotation" if dropped.turns else "table"
+        unused = f"the {what} at {dropped.line or dropped.path} never reaches the output"
         if "no_positions" in problems:
             problems["no_positions"] += f"; {unused}"
         elif not problems and not named:
@@ -121,6 +120,7 @@ def _dropped(survey: Survey) -> Site | None:
     """A line that applies positions, and none of whose results is used."""
     trace = survey.real.trace
     sites = [site for site in trace.sites if (site.turns and site.is_waves) or adds_a_table(site)]
-    used = {(site.path, site.line) for site in sites if site in trace.reached}
-    is_followed = any(attention.mark in trace.reached for attention in trace.attentions)
-    return next((site for site in sites if (site.path, site.line) not in used), None) if is_followed else None
+    # A tower whose whole result the example does not need has still used its positions.
+    in_attention = trace.reached.union(*(each.sites | each.earlier_sites for each in trace.attentions))
+    used = {(site.path, site.line) for site in sites if site in in_attention}
+    return next((site for site in sites if (site.path, site.line) not in used), None) if trace.attentions else None
