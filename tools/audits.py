@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 import posenc
-from posenc import Additive, Encoding, RelativeBias, RotaryBase, Sinusoidal, T5Bias, pretrained
+from posenc import Additive, Encoding, MultiAxisRotary, RelativeBias, RotaryBase, Sinusoidal, T5Bias, pretrained
 from posenc.migrate import Audit
 from posenc.pretrained.description import describe
 from tools.families import tiny
@@ -80,6 +81,11 @@ def _was_read(scheme: Encoding, audit: Audit) -> bool:
 
 
 def _equal(found: Encoding | None, scheme: Encoding) -> bool:
+    if isinstance(found, MultiAxisRotary) and isinstance(scheme, MultiAxisRotary):
+        # A model may scale its coordinates, and an image has no time.
+        ours, theirs = (nn.functional.normalize(each.frequencies()) for each in (found, scheme))
+        is_same = ours.shape[1] == theirs.shape[1] and bool((torch.cdist(ours, theirs).amin(1) < 1e-4).all())
+        return is_same and found.layout == scheme.layout
     if isinstance(found, RotaryBase) and isinstance(scheme, RotaryBase) and found.head_dim >= scheme.head_dim:
         x = torch.randn(1, 1, 1, found.head_dim, dtype=torch.float64)
         # Latent attention's config describes only the last channels, which turn.

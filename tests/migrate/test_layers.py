@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import posenc
 from posenc import Rotary, scaling
+from posenc.plot.subjects import charts
 from tests.migrate import written
 from tests.migrate.written import HEAD_DIM, HEADS, WIDTH, Model, alibi, frequencies, ids, in_halves, in_pairs, rope
 from tests.migrate.written import swap_halves as halves
@@ -259,16 +261,24 @@ class Pictures(nn.Module):
 
 
 def test_images():
-    def on_a_grid(x, positions):
-        cells = torch.cat((torch.zeros(1, 2), posenc.positions.grid(4, 5)))
-        return posenc.MultiAxisRotary(HEAD_DIM)(x, cells)
-
+    cells, scheme = torch.cat((torch.zeros(1, 2), posenc.positions.grid(4, 5))), posenc.MultiAxisRotary(HEAD_DIM)
     pixels = torch.randn(2, 3, 16, 20)
     assert audited(Pictures(), pixels).problems == ("order_blind",)
     assert audited(Pictures(has_table=True), pixels).verdict == "sound"
     assert audited(Pictures(rope(in_pairs)), pixels).problems == ("not_relative",)
-    grid = audited(Pictures(on_a_grid), pixels)
-    assert (grid.verdict, "as on a grid" in grid.layers[0].doubt) == ("unchecked", True)
+    grid = audited(Pictures(lambda x, _: scheme(x, cells)), pixels)
+    assert (grid.verdict, grid.layers[0].grid) == ("sound", "rows of 5, after 1 other token")
+    close(grid.layers[0].encoding.frequencies(), scheme.frequencies(), 1e-5)
+    for others in cells[torch.randperm(21)], cells * torch.tensor([1, 0]):  # in no order, and without columns
+        audit = audited(Pictures(lambda x, _: scheme(x, others)), pixels)  # noqa: B023
+        assert (audit.verdict, "as on a grid" in audit.layers[0].doubt) == ("unchecked", True)
+
+
+def test_each_line_of_python_builds_the_scheme():
+    turn = of_scheme(Rotary(HEAD_DIM, scaling=scaling.YaRN(4, 2048)))
+    audit = audited(Model(({"turn": turn}, {"turn": turn, "bias": alibi()})))
+    lines = re.findall(r"in posenc +(.*)", str(audit))
+    assert [repr(eval(line)) for line in lines] == [repr(layer.encoding) for layer in audit.layers]
 
 
 def attached(scheme):
@@ -417,3 +427,8 @@ def test_a_tower_that_the_example_does_not_need():
     model.pictures = Pictures(has_table=True)
     nn.init.normal_(model.pictures.table)
     assert audited(model, ids(), torch.randn(2, 3, 16, 20)).verdict == "sound"
+
+
+def test_plot_draws_the_scheme_that_was_read():
+    titles = ([chart.title for chart in charts(thing)] for thing in (audited(Model(**ROTARY)), Rotary(HEAD_DIM)))
+    assert next(titles) == next(titles) != []

@@ -14,7 +14,7 @@ from tools import audits
 IDS = tiny.ids(12)
 ONE_OF_EACH_KIND = [
     "llama", "gemma3_text", "gpt_oss", "gptj", "deepseek_v2", "deepseek_v3", "smollm3", "bloom", "t5", "gpt2", "opt",
-    "roberta", "marian", "m2m_100", "vit", "vitpose_backbone",
+    "roberta", "marian", "m2m_100", "vit", "vitpose_backbone", "dinov3_vit", "qwen2_vl_vision",
 ]  # fmt: skip
 
 
@@ -25,8 +25,8 @@ def test_it_reads_what_the_config_says(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["swin", "dinov3_vit", "deepseek_v4"])
-def test_grids_and_compressed_keys_are_not_called_faulty(model_type):
+@pytest.mark.parametrize("model_type", ["swin", "deepseek_v4"])
+def test_a_bias_on_a_grid_and_compressed_keys_are_not_called_faulty(model_type):
     assert audits.outcome(*audits.build(model_type))[0] == "unchecked"
 
 

@@ -18,11 +18,6 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def scores(folder):
     return evaluate(folder, tiny.TEXT, length=20, methods=[]).scores
 

@@ -14,16 +14,6 @@ POOLED = [{"path": "", "type": "sentence_transformers.models.Transformer"}, {"pa
 COLBERT = [POOLED[0], {"path": "1", "type": "pylate.models.Dense.Dense"}]
 
 
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def save(folder, model_type, head=None, modules=None, **changes):
     model = tiny.save(folder, model_type, **changes)
     if head:

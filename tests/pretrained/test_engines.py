@@ -34,16 +34,6 @@ def judge(engine, model_type, config, length=8192):
     return found.honoured, found.reason
 
 
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.mark.parametrize("engine", [name for name, row in engines.ENGINES.items() if row.types])
 def test_the_table_lists_real_types_once_each(engine):
     types = " ".join(engines.ENGINES[engine].types.values()).split()

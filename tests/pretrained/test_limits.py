@@ -18,11 +18,6 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def library():
     """Imported late, since that takes seconds."""
     import sentence_transformers.sentence_transformer.modules

@@ -19,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 _HAS_OLD_COMPILER = bool(torch.__version__ < "2.8")  # which cannot ask whether a size is static
+#: How many of its output, its log-sum-exp and its highest scores the operator of FlexAttention returns.
+FLEX_RESULTS = 2 if torch.__version__ < "2.9" else 3
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 

@@ -16,9 +16,11 @@ _TOKENS = 32
 def charts(thing: Any) -> list[Chart]:
     if isinstance(thing, Audit):
         drawable = [finding for finding in thing.findings if finding.sample is not None]
-        if not drawable:
+        schemes = {repr(layer.encoding): layer.encoding for layer in thing.layers if layer.encoding is not None}
+        if not drawable and not schemes:
             raise ValueError("the audit found no table or encoding to draw; print it to read what it did find")
-        return [chart for finding in drawable for chart in _of_finding(finding)]
+        found = [chart for finding in drawable for chart in _of_finding(finding)]
+        return found or [chart for scheme in schemes.values() for chart in charts(scheme)]
     if isinstance(thing, Finding):
         return _of_finding(thing)
     if isinstance(thing, Replacement):

@@ -41,12 +41,8 @@ def find_modules(experiments: Experiments, survey: Survey | None) -> tuple[Findi
     for site in tables:
         is_new = not any(takes_part(finding.path, site) or finding.line == site.line for finding in kept)
         if is_new and site in trace.reached and (adds_a_table(site) or adds_one_number(site, trace)):
-            kept.append(
-                replace(
-                    search.table_finding(site.path, search.model.get_submodule(site.path), fit_site(site)),
-                    line=site.line,
-                )
-            )
+            found = search.table_finding(site.path, search.model.get_submodule(site.path), fit_site(site))
+            kept.append(replace(found, line=site.line))
         elif adds_one_number(site, trace):
             kept = [with_one_number(each) if takes_part(each.path, site) else each for each in kept]
     return tuple(kept)
@@ -84,10 +80,10 @@ class _Search:
         """A module that cannot be called alone may still be seen to add a known table."""
         sites = (site for site in self.trace.sites if adds_a_table(site) and takes_part(path, site))
         seen = next(map(fit_site, sites), fit)
-        is_own = seen.kind != "learned" or any(True for _ in self.model.get_submodule(path).parameters())
-        return (
-            fit if seen.kind == "unexplained" or not is_own else replace(seen, reason=f"it stays, since {fit.reason}")
-        )
+        has_weights = next(self.model.get_submodule(path).parameters(), None) is not None
+        if seen.kind == "unexplained" or (seen.kind == "learned" and not has_weights):
+            return fit
+        return replace(seen, reason=f"it stays, since {fit.reason}")
 
     def within(self, path: str, module: nn.Module) -> list[Finding]:
         """The innermost modules that explain themselves, except that a lookup table yields to its owner."""

@@ -11,6 +11,7 @@ from posenc import ALiBi, Compose, Encoding, RelativeBias, Rotary
 from posenc.functional import PairLayout
 from posenc.identify import rounding_of, tolerance
 from posenc.migrate.fit import bias, rotation
+from posenc.migrate.fit.grid import MOST_PREFIX_TOKENS, Grid, fit_grid
 from posenc.migrate.fit.rotation import Rotation
 from posenc.migrate.probe.attention import Survey, is_flat, squared, varies, visible
 from posenc.migrate.record.events import Arranged, Attention, Site
@@ -19,7 +20,6 @@ from posenc.migrate.report.result import LayerKind
 
 FEWEST_TOKENS = 4
 _CLEAR_ERROR = 0.02  # in a score, as a share of its largest possible value; float32 angles stay below it
-_MOST_PREFIX_TOKENS = 5
 _CONFIRM = "pass reference= the scheme that is meant"
 #: Bases that are far more often the usual one under a wrong exponent.
 _DOUBLED, _HALVED = 1e8, 100.0
@@ -43,6 +43,7 @@ class Reading:
     heads: int = 1
     turning: Rotation | None = None
     rotary: Rotary | None = None
+    grid: Grid | None = None
     bias: RelativeBias | None = None
     details: dict[Problem, str] = field(default_factory=dict)
     doubt: str = ""
@@ -63,9 +64,10 @@ class Reading:
 
     @property
     def encoding(self) -> Encoding | None:
-        if self.doubt or (self.is_turned and self.rotary is None):
+        rotary = self.grid.rotary if self.grid else self.rotary
+        if self.doubt or (self.is_turned and rotary is None):
             return None
-        return Compose(self.rotary, self.bias) if self.rotary and self.bias else self.rotary or self.bias
+        return Compose(rotary, self.bias) if rotary and self.bias else rotary or self.bias
 
     @property
     def sees_all(self) -> bool:
@@ -154,7 +156,7 @@ class _Reader:
 
     def counts_tokens(self, site: Site) -> bool:
         """Whether it holds one wave for each channel along the whole sequence, as that of a grid does not."""
-        is_long = any(site.operand.shape[axis] >= self.length - _MOST_PREFIX_TOKENS for axis in site.varied_axes)
+        is_long = any(site.operand.shape[axis] >= self.length - MOST_PREFIX_TOKENS for axis in site.varied_axes)
         return is_long and site.is_waves
 
     def read_motion(self, moved: list[bool]) -> None:
@@ -167,6 +169,9 @@ class _Reader:
         turning = pairs and rotation.measure(torch.cat((q, k)), pairs, self.dtype)
         if turning:
             self.read_frequencies(turning)
+            return
+        if pairs and (grid := fit_grid(torch.cat((q, k)), pairs, self.dtype)):
+            reading.grid = grid
             return
         # A class token may stand outside the rotation, and a temperature may follow the position.
         tails = q[:, self.length // 3 :], k[:, self.length // 3 :]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from posenc._ops.torch_compat import FLEX_RESULTS
+
 
 def fused_weights(arguments: dict[str, Any]) -> Tensor:
     """The attention weights, from the arguments of any of SDPA's kernels."""
@@ -25,7 +27,7 @@ class DenseFlexAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "flex_attention" and len(args) > 5:
-            return _flex_attention(*args[:6])
+            return _flex_attention(*args[:6])[:FLEX_RESULTS]
         return func(*args, **(kwargs or {}))
 
 

@@ -15,7 +15,11 @@ _DRAWN = 32  # tokens
 
 def layer_of(reading: Reading) -> Layer:
     scores = expected = None
-    if reading.seen is not None and reading.seen.scores.shape[2] >= reading.seen.scores.shape[1] >= FEWEST_TOKENS:
+    if (
+        reading.seen is not None
+        and not reading.grid
+        and reading.seen.scores.shape[2] >= reading.seen.scores.shape[1] >= FEWEST_TOKENS
+    ):
         q, k, bias = (x[0] for x in reading.seen)
         length = min(len(q), _DRAWN)
         keys = slice(len(k) - len(q), len(k) - len(q) + length)
@@ -34,6 +38,7 @@ def layer_of(reading: Reading) -> Layer:
         problems=tuple(reading.details),
         details=reading.details,
         doubt=reading.doubt or reading.question,
+        grid=reading.grid.order if reading.grid else "",
         line=next((site.line for site in reading.sites if site.line), reading.attention.line),
         scores=scores if scores is not None and scores.isfinite().any() else None,
         expected=expected,

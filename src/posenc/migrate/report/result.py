@@ -83,6 +83,7 @@ class Layer:
         problems: the codes of its faults.
         details: the evidence for each.
         doubt: why it is unchecked, and what would let it be checked; empty if it is checked.
+        grid: for a rotation by row and column, the order in which the tokens fill the grid.
         line: the file and line where it applies positions, or else that of its softmax.
         scores: those of one query and one key at each two positions, in the first head; NaN where masked.
         expected: what they should be, if that is known.
@@ -94,6 +95,7 @@ class Layer:
     problems: tuple[Problem, ...] = ()
     details: dict[Problem, str] = field(default_factory=dict, hash=False)
     doubt: str = ""
+    grid: str = ""
     line: str = ""
     scores: Tensor | None = field(default=None, repr=False, compare=False)
     expected: Tensor | None = field(default=None, repr=False, compare=False)

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from posenc import Compose, Encoding
 from posenc.migrate.report.problems import ADVICE, Problem
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ def sections(audit: "Audit") -> Iterator[Section]:
     groups: dict[object, list[Layer]] = {}
     for layer in audit.layers:
         causes = layer.details.get("differs"), layer.details.get("wrong_axis")
-        groups.setdefault((layer.kind, repr(layer.encoding), layer.problems, causes, layer.doubt), []).append(layer)
+        scheme = "a grid" if layer.grid else repr(layer.encoding)  # whose frequencies differ by rounding
+        groups.setdefault((layer.kind, scheme, layer.problems, causes, layer.doubt), []).append(layer)
     for layers in groups.values():
         layer = layers[0]
         verdict = "FAULTY" if layer.problems else "UNCHECKED" if layer.doubt else _LAYER_KINDS[layer.kind]
@@ -97,8 +99,19 @@ def _layer_rows(layer: "Layer") -> Iterator[tuple[str, str]]:
         yield from _problem_rows(problem, layer.details[problem], layer.line)
     if layer.doubt:
         yield "unchecked", _sentence(layer.doubt)
-    if layer.encoding is not None:
-        yield CODE, f"posenc.{layer.encoding!r}"
+    if layer.grid:
+        yield "note", f"It turns by row and column. The tokens fill {layer.grid}."
+    if layer.encoding is not None and (python := _python(layer.encoding)):
+        yield CODE, python
+
+
+def _python(scheme: Encoding) -> str:
+    """Empty for a bias that was only measured."""
+    if isinstance(scheme, Compose):
+        parts = [_python(part) for part in scheme.parts]
+        return f"posenc.Compose({', '.join(parts)})" if all(parts) else ""
+    is_public = scheme.__module__.startswith("posenc.encodings")
+    return f"posenc.{scheme!r}".replace("scaling=", "scaling=posenc.scaling.") if is_public else ""
 
 
 def _finding_rows(finding: "Finding") -> Iterator[tuple[str, str]]:

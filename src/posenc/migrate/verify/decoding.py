@@ -119,7 +119,7 @@ class _Watch:
             tokens = layer.tokens - (queries - 1 - query)
             if reading.doubt or reading.details or not len(slots):
                 continue
-            if _unlikeness(call.q[group, query], reading) > _SAME_QUERY:
+            if reading.grid or _unlikeness(call.q[group, query], reading) > _SAME_QUERY:
                 self.found.doubt = _not_followed(attention)
             elif reading.turning and _unlikeness(call.k[group, slots], reading, 1) > _SAME_QUERY:
                 self.found.doubt = (

@@ -43,13 +43,15 @@ def compare_with_scheme(survey: Survey, readings: Sequence[Reading], scheme: Enc
     rotary = next((part for part in parts if isinstance(part, RotaryBase)), None)
     bias = next((part for part in parts if isinstance(part, RelativeBias)), None)
     table = next((part for part in parts if isinstance(part, Additive)), None)
-    for reading in _readable(readings):
+    if any(reading.grid for reading in readings):
+        return Comparison(doubt="it turns by row and column, which no scheme alone describes; pass reference= a model")
+    for reading in filter(_is_readable, readings):
         reasons = [*_of_rotation(reading, rotary), *_of_order(reading.rotary, rotary)]
         _settle(reading, [*reasons, *_of_bias(reading, bias, has_weights=False)], scheme)
     here = _table(survey)
     if table is not None and not isinstance(table, Sinusoidal) and here is not None:
         return Comparison()  # its weights need not be the model's
-    there = None if table is None else table.table(SHORT if here is None else len(here)).detach().cpu()
+    there = None if table is None else table.table(1 if here is None else len(here)).detach().cpu()
     return Comparison(_of_tables(here, there, is_formula=True))
 
 
@@ -67,10 +69,12 @@ def compare_with_model(here: Side, there: Side) -> Comparison:
         here.readings, there.readings, here.real.attentions, there.real.attentions, strict=True
     ):
         name = ours.attention.path or "the model"
-        if not list(_readable([ours])):
+        if not _is_readable(ours):
             causes.append("unread")
+            if ours.grid and not _is_same_grid(ours, theirs, *(call.arranged for call in calls)):
+                doubt = doubt or f"{name} turns by row and column, and attends otherwise than the reference"
             continue
-        if not list(_readable([theirs])) or not all(call.arranged for call in calls):
+        if not _is_readable(theirs) or not all(call.arranged for call in calls):
             doubt = doubt or f"the reference's layer for {name} could not be read; audit the reference alone to see why"
             continue
         reasons = [*_of_rotation(ours, theirs.rotary, theirs), *_of_bias(ours, theirs.bias, has_weights=True)]
@@ -88,8 +92,13 @@ def compare_with_model(here: Side, there: Side) -> Comparison:
     return Comparison(problem, doubt)
 
 
-def _readable(readings: Sequence[Reading]) -> Iterator[Reading]:
-    return (each for each in readings if not each.doubt and (each.rotary or not each.is_turned))
+def _is_same_grid(ours: Reading, theirs: Reading, mine: Arranged | None, other: Arranged | None) -> bool:
+    dtype = max(ours.attention.dtype, theirs.attention.dtype, key=tolerance)
+    return mine is not None and other is not None and _attends_alike(mine, other, dtype)
+
+
+def _is_readable(reading: Reading) -> bool:
+    return not reading.doubt and (reading.rotary is not None or not reading.is_turned)
 
 
 def _settle(reading: Reading, reasons: list[str], expected: Encoding) -> None:
@@ -163,7 +172,7 @@ def _of_order(here: RotaryBase | None, there: RotaryBase | None) -> list[str]:
     if here is None or there is None:
         return []
     reasons = [f"direction {here.direction} here, {there.direction} there"] * (here.direction != there.direction)
-    if here.channels != there.channels and here.rotary_dim < here.head_dim:
+    if here.channels != there.channels and all(each.rotary_dim < each.head_dim for each in (here, there)):
         reasons.append(f"the {here.channels} channels turn here, the {there.channels} there")
     if here.layout != there.layout and here.rotary_dim > 2:
         call = _conversion(here, there.layout, here.layout)
