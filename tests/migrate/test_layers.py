@@ -432,3 +432,9 @@ def test_a_tower_that_the_example_does_not_need():
 def test_plot_draws_the_scheme_that_was_read():
     titles = ([chart.title for chart in charts(thing)] for thing in (audited(Model(**ROTARY)), Rotary(HEAD_DIM)))
     assert next(titles) == next(titles) != []
+
+
+def test_a_held_tensor_without_values_is_passed_over():
+    model = Model(turn=rope())
+    model.shapes = [torch.empty(3, device="meta")]
+    assert audited(model).verdict == "sound"

@@ -21,7 +21,6 @@ from posenc.migrate.record.dense import DenseFlexAttention
 
 _MOST_COPIED = 2**16  # values in a tensor; a larger one is copied only if a run writes to it
 _MOST_OBJECTS = 2  # one inside another, as a cache and its layers
-_SHARED = (ModuleType, logging.Logger)  # with the rest of the program
 _CONTAINERS = (dict, list, set, deque)
 _LOOKUPS = {nn.functional.embedding, torch.embedding, Tensor.__getitem__, torch.index_select, Tensor.index_select}
 
@@ -80,7 +79,7 @@ class Sandbox:
         held = _held([*(vars(child) for child in module.modules()), *others])
         self._containers = [(value, _content(value)) for value in held if isinstance(value, _CONTAINERS)]
         self._generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
-        tensors = list(filter(is_plain, held))
+        tensors = [value for value in held if is_plain(value) and not value.is_meta]
         self._tensors = [(tensor, tensor.data) for tensor in tensors]
         most = math.inf if copies_all else _MOST_COPIED
         self._copies = [(data, data.to("cpu", copy=True)) for _, data in self._tensors if data.numel() <= most]
@@ -144,9 +143,15 @@ def _held(values: list[Any]) -> list[Any]:
             if id(value) not in found and not isinstance(value, (torch.Generator, Tensor)):
                 waiting += [(inner, objects) for inner in _content(value)]
             found[id(value)] = value
-        elif objects and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _SHARED):
+        elif objects and hasattr(value, "__dict__") and not _is_shared(value):
             waiting.append((vars(value), objects - 1))
     return list(found.values())
+
+
+def _is_shared(value: Any) -> bool:
+    """With the rest of the program, as posenc's kept tables are."""
+    is_ours = type(value).__module__.startswith("posenc.")
+    return is_ours or callable(value) or isinstance(value, (ModuleType, logging.Logger))
 
 
 def advance_random_state(devices: set[torch.device]) -> None:
