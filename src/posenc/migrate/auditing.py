@@ -19,7 +19,8 @@ from posenc.migrate.report.layers import layer_of
 from posenc.migrate.report.result import Audit
 from posenc.migrate.verify import decoding
 from posenc.migrate.verify.model import model_doubts, model_problems
-from posenc.migrate.verify.reference import Comparison, Side, compare_with_model, compare_with_scheme
+from posenc.migrate.verify.outcome import Outcome
+from posenc.migrate.verify.reference import Side, compare_with_model, compare_with_scheme
 
 
 def audit(
@@ -101,7 +102,7 @@ def audit_of(
     return Audit(findings, problems, layers=tuple(map(layer_of, readings)), doubts=tuple(filter(None, doubts)))
 
 
-def _compare(experiments: Experiments, surveyed: Survey, readings: list[Reading], reference: nn.Module) -> Comparison:
+def _compare(experiments: Experiments, surveyed: Survey, readings: list[Reading], reference: nn.Module) -> Outcome:
     if isinstance(reference, Encoding):
         return compare_with_scheme(surveyed, readings, reference)
     try:
@@ -109,7 +110,7 @@ def _compare(experiments: Experiments, surveyed: Survey, readings: list[Reading]
         other = survey(recorder, experiments.example)
         here, there = (each.run(example, flow={"on_attention": cropped}) for each in (experiments.recorder, recorder))
     except Exception as error:
-        return Comparison(doubt=f"the reference raised {type(error).__name__} on the example, while watched: {error}")
+        return Outcome(doubt=f"the reference raised {type(error).__name__} on the example, while watched: {error}")
     theirs = read_layers(other, other.short.attentions, ())
     return compare_with_model(Side(surveyed, readings, here.trace), Side(other, theirs, there.trace))
 

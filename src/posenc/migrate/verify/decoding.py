@@ -17,6 +17,7 @@ from posenc.migrate.record.events import Arranged, Attention, Site
 from posenc.migrate.record.flow import Trace
 from posenc.migrate.record.recorder import Recorder
 from posenc.migrate.record.sandbox import with_noise
+from posenc.migrate.verify.outcome import Outcome
 
 _TABLE_LENGTHS = 509, 251, 61, 31, SHORT
 _REACH = 4096  # how far from a query its keys are looked for, beyond twice their number
@@ -24,22 +25,14 @@ _SAME_QUERY = 0.03  # a distance between unit vectors that rounding stays below
 _NO_STEP = "run= made no call with cached keys, so no decoding was checked; let it generate a few tokens with its cache"
 
 
-@dataclass
-class Decoding:
-    """`problem` is about an added table. Those of the layers are put into their readings."""
-
-    problem: str = ""
-    doubt: str = ""
-
-
-def check_decoding(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Decoding:
+def check_decoding(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Outcome:
     names = {name for site in survey.short.sites if site.kind == "table" and site.is_trainable for name in site.weights}
     tables = map(recorder.model.get_parameter, names)
     with with_noise(table for table in tables if table.ndim > 1 and not table.any()):  # or their rows would be equal
         return _check(Recorder(recorder.model, recorder.sandbox.copies_all), run, survey, readings)
 
 
-def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Decoding:
+def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings: Sequence[Reading]) -> Outcome:
     watch = _Watch(survey, readings, _tables(recorder, survey))
     flow = {"substitute": "dense", "projected": survey.short.projected, "on_attention": watch.see}
     try:
@@ -47,8 +40,8 @@ def _check(recorder: Recorder, run: Callable[[], Any], survey: Survey, readings:
     except Exception as error:
         return replace(watch.found, doubt=f"run= raised {type(error).__name__} while it was watched: {error}")
     if not watch.layers:
-        return Decoding(doubt="run= did not reach the model's attention; pass a function that calls this very model")
-    return watch.found if any(layer.has_stepped for layer in watch.layers.values()) else Decoding(doubt=_NO_STEP)
+        return Outcome(doubt="run= did not reach the model's attention; pass a function that calls this very model")
+    return watch.found if any(layer.has_stepped for layer in watch.layers.values()) else Outcome(doubt=_NO_STEP)
 
 
 def _tables(recorder: Recorder, survey: Survey) -> dict[Site, Tensor]:
@@ -85,7 +78,7 @@ class _Watch:
     def __init__(self, survey: Survey, readings: Sequence[Reading], tables: dict[Site, Tensor]) -> None:
         self.readings, self.tables, self.batch_dim = readings, tables, survey.example.batch_dim
         self.layers: dict[int, _Layer] = {}
-        self.found = Decoding()
+        self.found = Outcome()
         self.earlier: dict[Site, tuple[int, int]] = {}  # for each table, the next row and the keys then
 
     def see(self, attention: Attention, trace: Trace) -> None:

@@ -14,6 +14,7 @@ from posenc.migrate.fit.sites import adds_a_table, rows_of
 from posenc.migrate.probe.attention import SHORT, Survey, squared, visible
 from posenc.migrate.record.events import Arranged
 from posenc.migrate.record.flow import Trace
+from posenc.migrate.verify.outcome import Outcome
 
 _SAME = 1e-3  # as a share of the largest value; two implementations round differently
 _NOT_POSITIONS = "compare their weights, masks and softmax scales"
@@ -27,38 +28,31 @@ class Side(NamedTuple):
     real: Trace
 
 
-class Comparison(NamedTuple):
-    """`problem` is about an added table. Those of the layers are put into their readings."""
-
-    problem: str = ""
-    doubt: str = ""
-
-
-def compare_with_scheme(survey: Survey, readings: Sequence[Reading], scheme: Encoding) -> Comparison:
+def compare_with_scheme(survey: Survey, readings: Sequence[Reading], scheme: Encoding) -> Outcome:
     parts = list(scheme.parts) if isinstance(scheme, Compose) else [scheme]
     parts = [part.rotary if isinstance(part, CappedRotary) else part for part in parts]
     known = (Additive, RotaryBase, RelativeBias)
     if any(part.axes or not (isinstance(part, known) or type(part) is Encoding) for part in parts):
-        return Comparison(doubt=f"{scheme!r} is no table, rotation or bias along one axis; pass reference= a model")
+        return Outcome(doubt=f"{scheme!r} is no table, rotation or bias along one axis; pass reference= a model")
     rotary = next((part for part in parts if isinstance(part, RotaryBase)), None)
     bias = next((part for part in parts if isinstance(part, RelativeBias)), None)
     table = next((part for part in parts if isinstance(part, Additive)), None)
     if any(reading.grid for reading in readings):
-        return Comparison(doubt="it turns by row and column, which no scheme alone describes; pass reference= a model")
+        return Outcome(doubt="it turns by row and column, which no scheme alone describes; pass reference= a model")
     for reading in filter(_is_readable, readings):
         reasons = [*_of_rotation(reading, rotary), *_of_order(reading.rotary, rotary)]
         _settle(reading, [*reasons, *_of_bias(reading, bias, has_weights=False)], scheme)
     here = _table(survey)
     if table is not None and not isinstance(table, Sinusoidal) and here is not None:
-        return Comparison()  # its weights need not be the model's
+        return Outcome()  # its weights need not be the model's
     there = None if table is None else table.table(1 if here is None else len(here)).detach().cpu()
-    return Comparison(_of_tables(here, there, is_formula=True))
+    return Outcome(_of_tables(here, there, is_formula=True))
 
 
-def compare_with_model(here: Side, there: Side) -> Comparison:
+def compare_with_model(here: Side, there: Side) -> Outcome:
     counts = [len(each) for side in (here, there) for each in (side.readings, side.real.attentions)]
     if len(set(counts)) > 1:
-        return Comparison(
+        return Outcome(
             doubt=f"it has {counts[0]} self-attentions and the reference {counts[2]}, so they cannot be matched; "
             "pass reference= a scheme"
         )
@@ -89,7 +83,7 @@ def compare_with_model(here: Side, there: Side) -> Comparison:
             if len(causes) == 1 and not reasons and not problem:
                 doubt = f"{name} places tokens as the reference does, but attends otherwise; {_NOT_POSITIONS}"
         _settle(ours, reasons, theirs.encoding or Encoding())
-    return Comparison(problem, doubt)
+    return Outcome(problem, doubt)
 
 
 def _is_same_grid(ours: Reading, theirs: Reading, mine: Arranged | None, other: Arranged | None) -> bool:
