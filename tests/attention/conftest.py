@@ -1,6 +1,6 @@
 import pytest
 
-from posenc._ops.attention import merging, planning, skipping
+from posenc._ops.attention import coalesce, plan, skip
 
 
 @pytest.fixture
@@ -15,15 +15,15 @@ def small_blocks(monkeypatch):
         "ACCELERATOR_BYTES": 4000,
     }
     for name, value in sizes.items():
-        monkeypatch.setattr(planning, name, value)
-    monkeypatch.setattr(merging, "BLOCK_OVERHEAD", 10)
-    monkeypatch.setattr(merging, "LONG_BLOCK", 14)
-    monkeypatch.setattr(skipping, "FEWEST_KEYS", 0)
+        monkeypatch.setattr(plan, name, value)
+    monkeypatch.setattr(coalesce, "BLOCK_OVERHEAD", 10)
+    monkeypatch.setattr(coalesce, "LONG_BLOCK", 14)
+    monkeypatch.setattr(skip, "FEWEST_KEYS", 0)
 
 
 @pytest.fixture
 def plans(monkeypatch):
     """Each plan that has been made, as a list of blocks."""
-    found, original = [], planning.blocks
-    monkeypatch.setattr(planning, "blocks", lambda *arguments: found.append(original(*arguments)) or found[-1])
+    found, original = [], plan.blocks
+    monkeypatch.setattr(plan, "blocks", lambda *arguments: found.append(original(*arguments)) or found[-1])
     return found

@@ -7,7 +7,8 @@ import torch
 from torch.nn.attention.bias import CausalBias
 
 import posenc
-from posenc._ops.attention import planning, randomness, sdpa
+from posenc._ops.attention import plan, randomness
+from posenc._ops.attention.kernels import sdpa
 from tests.attention.dense import dense
 from tests.oracle import close
 
@@ -45,8 +46,8 @@ def test_few_calls_of_few_shapes_in_bounded_memory(batch, calls):
     q = empty(batch, 8, 16384)
     posenc.ALiBi(8).attend(q, q, q, causal=True)
     assert 1 < len(calls) <= 16
-    assert len({bias.shape for _, _, bias in calls}) <= planning.ACCELERATOR_SHAPES
-    assert max(bias.nbytes for _, _, bias in calls) <= planning.ACCELERATOR_BYTES
+    assert len({bias.shape for _, _, bias in calls}) <= plan.ACCELERATOR_SHAPES
+    assert max(bias.nbytes for _, _, bias in calls) <= plan.ACCELERATOR_BYTES
 
 
 def test_chunked_prefill_needs_no_mask(calls, monkeypatch):

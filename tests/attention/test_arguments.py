@@ -84,8 +84,27 @@ Q = torch.zeros(2, 4, 3, 8)
         ((Q, Q, Q), {"documents": torch.arange(3), "q_positions": torch.arange(3) + 1}, "pass q_documents"),
         ((Q, Q, Q), {"bias": torch.ones(3, 3, dtype=torch.bool)}, "pass it as mask"),
         ((Q, Q, Q), {"bias": torch.ones(2, 3)}, r"bias\[:, None, None\]"),
+        ((Q, Q, Q), {"bias": posenc.ALiBi(4).at}, "is a tensor, but got a function; pass that to functional.attend"),
     ],
 )
 def test_wrong_arguments(arguments, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         posenc.Encoding().attend(*arguments, **options)
+
+
+FAR = posenc.functional.Far(1, lambda x, positions, side: x)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bias": torch.zeros(3, 3)}, "is a function of .* pass a tensor as dense_bias"),
+        ({"terms": [posenc.ALiBi(4)]}, "a term must be .* but got a ALiBi"),
+        ({"terms": [FAR], "far": FAR}, "two rules for far keys"),
+        ({"terms": [posenc.functional.Product(Q, Q[:, :, :2])]}, r"\(2, 4, 3, 8\) and \(2, 4, 2, 8\)"),
+        ({"terms": [posenc.functional.Product(Q[:, :2], Q)]}, r"start as q and k do, with \(2, 4, 3\)"),
+    ],
+)
+def test_wrong_terms(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        posenc.functional.attend(Q, Q, Q, **options)

@@ -42,7 +42,7 @@ LOOKUPS = {
 
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
-    monkeypatch.setattr("posenc._ops.attention.content.RUN", 5)
+    monkeypatch.setattr("posenc._ops.attention.terms.lookups.RUN", 5)
 
 
 @pytest.mark.parametrize("kind", LOOKUPS)

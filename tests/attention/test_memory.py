@@ -7,7 +7,7 @@ import torch
 from torch.profiler import profile
 
 import posenc
-from posenc._ops.attention import planning
+from posenc._ops.attention import plan
 from tests.attention.dense import Learned, build
 from tests.processes import needs_compile_told_from_export
 
@@ -29,9 +29,9 @@ OPTIONS = {
 
 @pytest.fixture(autouse=True)
 def _small_budget(monkeypatch):
-    monkeypatch.setattr(planning, "CPU_SCORES", 2**15)
-    monkeypatch.setattr(planning, "TILE_SCORES", 2**15)
-    monkeypatch.setattr(planning, "CPU_QUERIES", 64)
+    monkeypatch.setattr(plan, "CPU_SCORES", 2**15)
+    monkeypatch.setattr(plan, "TILE_SCORES", 2**15)
+    monkeypatch.setattr(plan, "CPU_QUERIES", 64)
 
 
 def largest_allocation(work):
@@ -116,7 +116,7 @@ def test_a_dense_bias_takes_little_more_than_itself(name, options):
 def test_a_window_reads_only_its_keys(window, options, plans):
     q = torch.randn(1, 1, LENGTH, 4)
     posenc.Encoding().attend(q, q, q, causal=True, window=window, **options)
-    assert 0 < sum(math.prod(block.shape) for block in plans[0]) <= LENGTH * (window + planning.CPU_QUERIES)
+    assert 0 < sum(math.prod(block.shape) for block in plans[0]) <= LENGTH * (window + plan.CPU_QUERIES)
 
 
 def test_a_decode_step_reads_only_its_window():

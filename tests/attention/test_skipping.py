@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import posenc
-from posenc._ops.attention import merging, planning, skipping
+from posenc._ops.attention import coalesce, plan, skip
 from tests.attention.dense import dense
 from tests.oracle import close
 
@@ -17,9 +17,9 @@ ALIBI = posenc.ALiBi(2, slopes=[1.0, 0.5])
 @pytest.fixture
 def share_read(monkeypatch, plans):
     """A function that gives the share of all scores that the last call computed."""
-    monkeypatch.setattr(planning, "CPU_QUERIES", 16)
-    monkeypatch.setattr(skipping, "FEWEST_KEYS", 0)
-    monkeypatch.setattr(merging, "BLOCK_OVERHEAD", 10)
+    monkeypatch.setattr(plan, "CPU_QUERIES", 16)
+    monkeypatch.setattr(skip, "FEWEST_KEYS", 0)
+    monkeypatch.setattr(coalesce, "BLOCK_OVERHEAD", 10)
     return lambda: sum(math.prod(block.shape) for block in plans[-1]) / (2 * LENGTH**2)
 
 
@@ -83,7 +83,7 @@ def test_what_is_not_finite_spreads_as_without_skipping(tensor, value, share_rea
     qkv[tensor][0, 0, 0 if tensor else -1, 0] = value
     ours = ALIBI.attend(*qkv, causal=True)
     assert not ours[0, 0, -40:].isfinite().all()
-    monkeypatch.setattr(skipping, "FEWEST_KEYS", 10**9)
+    monkeypatch.setattr(skip, "FEWEST_KEYS", 10**9)
     torch.testing.assert_close(ours, ALIBI.attend(*qkv, causal=True), equal_nan=True)
 
 

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import posenc
 from posenc import ReRoPE, Rotary, SelfExtend
-from posenc._ops.attention import fused, planning
+from posenc._ops.attention import plan
+from posenc._ops.attention.kernels import flash
 from posenc.testing import check_encoding
 
 WIDTH, WINDOW, TRAINED = 8, 5, 9
@@ -30,10 +31,10 @@ every_method = pytest.mark.parametrize("name", METHODS)
 @pytest.fixture(params=["fused", "matmuls"])
 def route(request, monkeypatch):
     """Small blocks, on the CPU's kernel or as on any other device."""
-    monkeypatch.setattr(planning, "CPU_QUERIES", 8)
-    monkeypatch.setattr(planning, "FEWEST_QUERIES", 4)
+    monkeypatch.setattr(plan, "CPU_QUERIES", 8)
+    monkeypatch.setattr(plan, "FEWEST_QUERIES", 4)
     if request.param == "matmuls":
-        monkeypatch.setattr(fused, "serves", lambda call: False)
+        monkeypatch.setattr(flash, "serves", lambda call: False)
 
 
 def inputs(count, dtype=torch.float64, value_width=WIDTH):

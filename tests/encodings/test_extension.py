@@ -247,11 +247,26 @@ def test_compose_applies_every_part():
     close(posenc.Compose().attend(q, q, q), posenc.Encoding().attend(q, q, q))
 
 
+class OwnAttend(posenc.Encoding):
+    def attend(self, *arguments, **options):
+        return 2 * super().attend(*arguments, **options)
+
+
+def test_compose_calls_a_part_that_has_its_own_attend():
+    q = torch.randn(1, 2, 5, 4)
+    close(
+        posenc.Compose(posenc.Rotary(4), OwnAttend()).attend(q, q, q, causal=True),
+        OwnAttend().attend(q, q, q, causal=True),
+    )
+
+
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
         ([nn.Identity()], "must be a posenc.Encoding"),
         ([posenc.ALiBi(2), posenc.ALiBi(4)], "same num_heads"),
+        ([posenc.ReRoPE(posenc.Rotary(4), window=2)] * 2, "only one scheme can say where far keys stand"),
+        ([OwnAttend(), posenc.ShawBias(4)], "OwnAttend has an attend of its own.*override score_terms"),
         ([posenc.SinusoidalGrid(8), posenc.ALiBi(4)], r"same positions, but have axes=\[2, None\]"),
     ],
 )

@@ -57,6 +57,13 @@ def autocasting() -> bool:
     return _C._is_any_autocast_enabled()
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """That to which autocast would lower `x`, if it would."""
+    if not autocasting() or x.dtype == torch.float64 or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return None
+    return torch.get_autocast_dtype(x.device.type)
+
+
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     """Turn autocast off on the device of `x`, since it would lower a matmul in a formula to 16 bits."""
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)

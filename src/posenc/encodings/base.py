@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from posenc import checks, functional
-from posenc._ops.attention import Formula
 from posenc._ops.constant import CPU, Constant
 from posenc._ops.torch_compat import ConvertedModule
-from posenc.functional import Frequencies, Lookup, Offset, Waves
+from posenc.functional import Frequencies, Lookup, Offset, ScoreTerm, Waves
 
 #: The attributes that pickles of release 0.1.0 hold under other names.
 _RENAMED = {"_home": "_device_anchor", "_wide": "_slopes_float64", "_narrow": "_slopes_float32"}
@@ -20,9 +19,10 @@ _RENAMED = {"_home": "_device_anchor", "_wide": "_slopes_float64", "_narrow": "_
 class Encoding(ConvertedModule):
     """The three places where a scheme can act on a Transformer. Alone, it is the scheme `"none"`.
 
-    A model calls all three, and each scheme overrides the one it needs. `positions` is always None (0, 1, 2, …) or a
-    tensor of shape `(seq,)`, `(1, seq)` or `(batch, seq)`. `offset` is added to it: an int, or a tensor of one integer
-    or of one for each row.
+    A model calls `embed`, `rotate` and `attend`. A scheme overrides one of the first two, or `score_terms`.
+
+    `positions` is always None (0, 1, 2, …) or a tensor of shape `(seq,)`, `(1, seq)` or `(batch, seq)`. `offset` is
+    added to it: an int, or a tensor of one integer or of one for each row.
 
     Examples:
         >>> pe, x, q = Encoding(), torch.randn(2, 5, 32), torch.randn(2, 4, 5, 8)
@@ -38,6 +38,8 @@ class Encoding(ConvertedModule):
     axes: int | None = None
     #: Whether `attend` depends on where the tokens stand, and not only on their distances, so that it needs the offset.
     attends_by_position: bool = False
+    #: The `scale` of `attend` where the caller gives none; None is `1 / √head_dim`.
+    default_scale: float | None = None
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -99,16 +101,39 @@ class Encoding(ConvertedModule):
                 A grid scheme that acts before `attend` takes plain numbers with it, here and in `positions`.
             q_documents: one id for each query; by default that of its own key.
             window: let a query see only the keys at a distance below this, on either side.
-            bias: floats to add to the scores, which broadcast to `(batch, heads, queries, keys)` as in SDPA.
+            bias: a tensor of floats to add to the scores, which broadcasts to `(batch, heads, queries, keys)` as in
+                SDPA. For a function of the distance, subclass `RelativeBias`.
             lookups: terms that depend on the queries or keys too; see `functional.Lookup`.
         """
-        if self.axes and q_positions is None:
-            positions = None  # coordinates give neither an order nor a distance
+        if bias is not None and callable(bias):
+            raise TypeError(
+                "the bias of a scheme's attend is a tensor, but got a function; "
+                "pass that to functional.attend, or make it the `at` of a RelativeBias"
+            )
+        terms = self.score_terms(q, k, positions, q_positions)
+        options: dict[str, Any] = {
+            "causal": causal,
+            "window": window,
+            "documents": documents,
+            "q_documents": q_documents,
+            "q_positions": q_positions,
+        }
+        if self.axes and (terms or q_positions is None):  # they are coordinates, which give no order and no distance
+            positions = None
+            functional.pop_query_coordinates(options)
         return functional.attend(
-            q, k, v, positions, bias=self._bias_for(q), dense_bias=bias, causal=causal, mask=mask, documents=documents,
-            scale=scale, dropout=self.dropout_rate(dropout), q_positions=q_positions, q_documents=q_documents,
-            window=window, lookups=lookups,
+            q, k, v, positions, terms=terms, dense_bias=bias, lookups=lookups, mask=mask,
+            scale=self.default_scale if scale is None else scale, dropout=self.dropout_rate(dropout), **options,
         )  # fmt: skip
+
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
+        """What the scheme adds to the scores, given these arguments of `attend`. By default, nothing.
+
+        A term is a tensor, as the `bias` of `attend`, or a `Lookup`, a `Product` or a `Far` from `functional`.
+        """
+        return []
 
     def dropout_rate(self, dropout: float) -> float:
         """The rate that `attend` applies: none in eval mode."""
@@ -174,9 +199,6 @@ class Encoding(ConvertedModule):
         known = {name for constructor in constructors for name in constructor.parameters} | {"axes"}
         shown += [name for name in self._options if name not in known]
         return ", ".join(f"{name}={self._options[name]!r}" for name in shown)
-
-    def _bias_for(self, q: Tensor) -> Formula | None:
-        return None
 
     def _rebuilt_on_cpu(self, name: str) -> Any:
         """A tensor made under `torch.device("meta")` has no values, and no checkpoint will bring a constant's."""

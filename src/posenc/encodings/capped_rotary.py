@@ -1,7 +1,6 @@
 """Rotary encodings that keep every distance within those that a model was trained on."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
 from posenc.encodings.rotary_base import RotaryBase
-from posenc.functional import Lookup, Offset
+from posenc.functional import Offset, ScoreTerm
 
 
 class CappedRotary(Encoding):
@@ -70,24 +69,12 @@ class CappedRotary(Encoding):
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
         return self.rotary.rotate(q, k, positions, **options)
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        positions: Tensor | None = None,
-        *,
-        bias: Tensor | None = None,
-        lookups: Sequence[Lookup] = (),
-        **options: Any,
-    ) -> Tensor:
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         if self.max_length is not None:
-            self.check_length(k, positions, options.get("q_positions"))
-        far = functional.Far(self.window, self.moved, self.capped_from)
-        dropout = self.dropout_rate(options.pop("dropout", 0.0))
-        return functional.attend(
-            q, k, v, positions, dense_bias=bias, lookups=lookups, far=far, dropout=dropout, **options
-        )
+            self.check_length(k, positions, q_positions)
+        return [functional.Far(self.window, self.moved, self.capped_from)]
 
     def check_length(self, k: Tensor, positions: Tensor | None, q_positions: Tensor | None) -> None:
         """Raise if these arguments of `attend` span more than `max_length`."""

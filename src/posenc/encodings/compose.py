@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from posenc import checks
 from posenc.encodings.base import Encoding
-from posenc.encodings.relative_bias import RelativeBias
-from posenc.functional import Offset
+from posenc.encodings.capped_rotary import CappedRotary
+from posenc.functional import Offset, ScoreTerm
+
+_BiasSum = nn.Module  # stored pickles may hold one in `_sum`, which is dropped on loading
 
 
 class Compose(Encoding):
-    """Applies each scheme's `embed` and `rotate` in turn, and adds their biases up. `parts` holds the schemes.
+    """Applies each scheme's `embed` and `rotate` in turn, and adds up their score terms. `parts` holds the schemes.
 
     Examples:
         >>> import posenc
@@ -34,8 +35,19 @@ class Compose(Encoding):
         self.axes = next(iter(axes), None)
         self.extra_channels = sum(part.extra_channels for part in parts)
         self.attends_by_position = any(part.attends_by_position for part in parts)
-        self._sum: list[_BiasSum] = []  # a list is no submodule, so each weight keeps one name in the state dict
-        self._attender()
+        if len({part.num_heads for part in parts if hasattr(part, "num_heads")}) > 1:
+            raise ValueError(f"only schemes with the same num_heads can share one attend, but got {parts}")
+        if sum(isinstance(part, CappedRotary) for part in parts) > 1:
+            raise ValueError(f"only one scheme can say where far keys stand, but got {parts}")
+        self._own_attend()
+
+    @property
+    def default_scale(self) -> float | None:  # type: ignore[override]
+        """That of the part that has one."""
+        scales = [part.default_scale for part in self.parts if part.default_scale is not None]
+        if any(scale != scales[0] for scale in scales):
+            raise ValueError(f"the schemes have the default scales {scales}; pass the scale= that they are to share")
+        return scales[0] if scales else None
 
     def embed(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         for part in self.parts:
@@ -47,43 +59,31 @@ class Compose(Encoding):
             q, k = part.rotate(q, k, positions, **options)
         return q, k
 
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
+        return [term for part in self.parts for term in part.score_terms(q, k, positions, q_positions)]
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
-        attender = self._attender()
-        if attender is None:
-            return super().attend(q, k, v, positions, **options)
-        if "dropout" in options:  # a sum of biases is no submodule, so eval() does not reach it
-            options["dropout"] = self.dropout_rate(options["dropout"])
-        return attender.attend(q, k, v, positions, **options)
+        part = self._own_attend()
+        return (super() if part is None else part).attend(q, k, v, positions, **options)
 
     def reset_parameters(self) -> None:
         for part in self.parts:
             part.reset_parameters()
 
-    def _attender(self) -> Encoding | None:
-        """It is looked up at each call, since `parts` can be edited."""
-        parts = [part for part in self.parts if isinstance(part, RelativeBias) or _overrides_attend(part)]
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        summed = list(self._sum[0].biases) if self._sum else []
-        if len(summed) != len(parts) or any(old is not new for old, new in zip(summed, parts, strict=True)):
-            self._sum = [_BiasSum(parts)]
-        return self._sum[0]
+    def _own_attend(self) -> Encoding | None:
+        """A user's scheme that overrides `attend`. It is looked up at each call, since `parts` can be edited."""
+        own = [part for part in self.parts if type(part).attend is not Encoding.attend]
+        if not own:
+            return None
+        others = [part for part in self.parts if type(part).score_terms is not Encoding.score_terms]
+        if any(part is not own[0] for part in own + others):
+            raise ValueError(
+                f"{type(own[0]).__name__} has an attend of its own, which would leave out the other schemes' terms; "
+                "override score_terms in its place"
+            )
+        return own[0]  # type: ignore[no-any-return]
 
-
-class _BiasSum(RelativeBias):
-    def __init__(self, biases: list[Any]) -> None:
-        if own := [type(bias).__name__ for bias in biases if _overrides_attend(bias)]:
-            raise ValueError(f"{own[0]} has an attend of its own, so it cannot share one attend with another bias")
-        if len({bias.num_heads for bias in biases}) > 1:
-            raise ValueError(f"only biases with the same num_heads can share one attend, but got {biases}")
-        super().__init__(biases[0].num_heads)
-        self.biases: Any = nn.ModuleList(biases)
-
-    def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        shape = self.num_heads, *distances.shape
-        terms = [checks.returned(f"{type(bias).__name__}.at", bias.at(distances, dtype), shape) for bias in self.biases]
-        return sum(terms[1:], terms[0])
-
-
-def _overrides_attend(encoding: Encoding) -> bool:
-    return type(encoding).attend is not Encoding.attend
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_sum"})

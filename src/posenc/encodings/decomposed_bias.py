@@ -1,7 +1,6 @@
 """The decomposed relative positions of SAM, ViTDet and MViTv2."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.types import Device
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
 from posenc.encodings.learned import INIT_STD, copy_of, new_table
-from posenc.functional import Lookup, grids
+from posenc.functional import Lookup, ScoreTerm, grids
 
 
 class DecomposedBias(Encoding):
@@ -60,12 +59,14 @@ class DecomposedBias(Encoding):
         ]
         return DecomposedBias.from_weight(*tables).requires_grad_(self.tables[0].requires_grad).train(self.training)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         checks.heads(q, type(self).__name__, head_dim=self.head_dim)
-        given = positions, functional.pop_query_coordinates(options)
-        at_queries, at_keys = functional.grid_coordinates(self.shape, q.shape[2], k.shape[-2], *given, q.device)
-        lookups = []
+        queries, keys = q.shape[2], k.shape[-2]
+        at_queries, at_keys = functional.grid_coordinates(self.shape, queries, keys, positions, q_positions, q.device)
+        terms: list[ScoreTerm] = []
         for axis, size in enumerate(self.shape):
             table, q_at, k_at = self.tables[axis].flip(0), at_queries[..., axis], at_keys[..., axis]
-            lookups.append(Lookup(q, table, 1 - size, scaled=False, q_coordinates=q_at, k_coordinates=k_at))
-        return super().attend(q, k, v, lookups=[*lookups, *options.pop("lookups", ())], **options)
+            terms.append(Lookup(q, table, 1 - size, scaled=False, q_coordinates=q_at, k_coordinates=k_at))
+        return terms

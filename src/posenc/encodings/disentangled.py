@@ -1,14 +1,13 @@
 """DeBERTa's disentangled attention."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
-from posenc.functional import Lookup
+from posenc.functional import Lookup, ScoreTerm
 
 
 class Disentangled(Encoding):
@@ -94,14 +93,21 @@ class Disentangled(Encoding):
         new.training = embeddings.training
         return new.to(embeddings.weight.device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    @property
+    def default_scale(self) -> float:  # type: ignore[override]
+        """`1 / √(3 · head_dim)`, or with 2 in place of 3 if one projection is None."""
+        products = 1 + (self.key_proj is not None) + (self.query_proj is not None)
+        return 1 / math.sqrt(products * self.head_dim)
+
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         checks.heads(q, type(self).__name__, num_heads=self.num_heads, head_dim=self.head_dim)
         vectors = nn.functional.dropout(self.norm(self.embeddings.weight), self.dropout, self.training)
-        rows, lookups = self.get_constant("_rows", q.device), []
+        rows = self.get_constant("_rows", q.device)
+        terms: list[ScoreTerm] = []
         for tokens, projection, of_keys in ((q, self.key_proj, False), (k, self.query_proj, True)):
             if projection is not None:
                 table = projection(vectors).index_select(0, rows).view(-1, self.num_heads, self.head_dim)
-                lookups.append(Lookup(tokens, table.transpose(0, 1), -(len(rows) // 2), of_keys))
-        if options.get("scale") is None:
-            options["scale"] = 1 / math.sqrt((1 + len(lookups)) * self.head_dim)
-        return super().attend(q, k, v, positions, lookups=[*lookups, *options.pop("lookups", ())], **options)
+                terms.append(Lookup(tokens, table.transpose(0, 1), -(len(rows) // 2), of_keys))
+        return terms

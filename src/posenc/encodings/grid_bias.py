@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch.types import Device
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
 from posenc.encodings.learned import INIT_STD, copy_of, new_table
-from posenc.functional import BiasResampling, grids
+from posenc.functional import BiasResampling, ScoreTerm, grids
 
 
 class GridBiasBase(Encoding):
@@ -53,13 +52,12 @@ class GridBiasBase(Encoding):
         found = self.between(self.table(), tokens, tokens, positions, None)
         return found if positions is not None and positions.ndim == 3 else found[0]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         checks.heads(q, type(self).__name__, num_heads=self.num_heads)
         table = self.table().to(torch.promote_types(q.dtype, torch.float32))
-        bias = self.between(table, q.shape[2], k.shape[-2], positions, functional.pop_query_coordinates(options))
-        if (given := options.pop("bias", None)) is not None:
-            bias = functional.broadcast_bias(bias, q, k) + functional.broadcast_bias(given, q, k)
-        return super().attend(q, k, v, bias=bias, **options)
+        return [self.between(table, q.shape[2], k.shape[-2], positions, q_positions)]
 
     def between(
         self, table: Tensor, queries: int, keys: int, positions: Tensor | None, q_positions: Tensor | None

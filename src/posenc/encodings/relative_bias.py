@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.types import Device
 
 from posenc import checks
-from posenc._ops.attention import Formula, exports
+from posenc._ops.attention import exports
 from posenc._ops.attention.exports import ScoreMod
-from posenc._ops.attention.formula import handle_of
+from posenc._ops.attention.terms.formula import Formula, handle_of
 from posenc.encodings.base import Encoding
+from posenc.functional import ScoreTerm
 
 
 class RelativeBias(Encoding):
@@ -41,8 +42,20 @@ class RelativeBias(Encoding):
 
     @property
     def formula_key(self) -> Hashable:
-        """If `at` never changes, a value that tells it from every other formula. Small biases are then kept."""
+        """If `at` never changes, a value that tells it from every other formula. Small biases are then cached."""
         return None
+
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
+        if self.axes is not None:
+            raise ValueError(f"a RelativeBias takes distances on one axis, but this one has axes={self.axes}")
+        if checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
+            raise ValueError(
+                f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
+                f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
+            )
+        return [Formula(self._checked_at, self, None, self.formula_key, self._handle)]
 
     def bias(
         self,
@@ -64,7 +77,7 @@ class RelativeBias(Encoding):
         checks.elements("a dense bias", rows, self.num_heads, q_length, k_length)
         dtype = checks.float_dtype(dtype or like.dtype)
         if places is None:
-            return exports.counted_bias(self._checked_at, q_length, k_length, dtype, like.device).to(device=device)
+            return exports.default_bias(self._checked_at, q_length, k_length, dtype, like.device).to(device=device)
         found = exports.bias(self._checked_at, *places, dtype).to(device=device)
         return found if any(x is not None and x.ndim == 2 for x in (positions, q_positions)) else found[0]
 
@@ -76,7 +89,7 @@ class RelativeBias(Encoding):
         places = _places(q_length, k_length, positions, q_positions, like.device)
         dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
         if places is None:
-            return exports.counted_score_mod(self._checked_at, q_length, k_length, dtype, like.device)
+            return exports.default_score_mod(self._checked_at, q_length, k_length, dtype, like.device)
         return exports.score_mod(self._checked_at, *places, dtype)
 
     def heads_of(self, rank: int, world_size: int) -> slice:
@@ -94,16 +107,6 @@ class RelativeBias(Encoding):
     def _like(self) -> Tensor:
         """A tensor with the module's device, and the dtype of its results by default."""
         return next(self.parameters(), self._device_anchor.new_empty(0, dtype=torch.get_default_dtype()))
-
-    def _bias_for(self, q: Tensor) -> Formula:
-        if self.axes is not None:
-            raise ValueError(f"a RelativeBias takes distances on one axis, but this one has axes={self.axes}")
-        if checks.tensor("q", q).ndim == 4 and q.shape[1] != self.num_heads:
-            raise ValueError(
-                f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
-                f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
-            )
-        return Formula(self._checked_at, self, (), self.formula_key, self._handle)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_handle"}

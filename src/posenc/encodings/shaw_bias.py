@@ -1,7 +1,5 @@
 """Shaw's relative position representations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.types import Device
@@ -9,7 +7,7 @@ from torch.types import Device
 from posenc import checks
 from posenc.encodings.base import Encoding
 from posenc.encodings.learned import INIT_STD, copy_of, new_table
-from posenc.functional import Lookup
+from posenc.functional import Lookup, ScoreTerm
 
 
 class ShawBias(Encoding):
@@ -70,10 +68,12 @@ class ShawBias(Encoding):
         new.weight = copy_of(checks.shape("weight", weight, tuple(new.weight.shape), repr(new)))
         return new
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         checks.heads(q, type(self).__name__, head_dim=self.head_dim)
         table = self.weight if self.direction == 1 else self.weight.flip(0)
-        lookups = [Lookup(q, table, -self.left), *options.pop("lookups", ())]
+        terms: list[ScoreTerm] = [Lookup(q, table, -self.left)]
         if self.keys:
-            lookups.append(Lookup(k, table, -self.left, of_keys=True))
-        return super().attend(q, k, v, positions, lookups=lookups, **options)
+            terms.append(Lookup(k, table, -self.left, of_keys=True))
+        return terms

@@ -10,7 +10,7 @@ from torch.types import Device
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
 from posenc.encodings.learned import INIT_STD, copy_of, new_table
-from posenc.functional import Frequencies, Lookup
+from posenc.functional import Frequencies, Lookup, Product, ScoreTerm
 
 Layout = Literal["interleaved", "sin_cos"]
 #: A table may list so many distances for each token. Positions that are sparser than that go without one.
@@ -88,39 +88,34 @@ class TransformerXL(Encoding):
         new.v = copy_of(checks.shape("v", v, (heads, head_dim), what))
         return new.to(weight.device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def score_terms(
+        self, q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None
+    ) -> list[ScoreTerm]:
         checks.heads(q, type(self).__name__, num_heads=self.num_heads, head_dim=self.head_dim)
         dtype = torch.promote_types(q.dtype, torch.float32)
         weight = self.projection.weight.to(dtype).reshape(self.num_heads, self.head_dim, self.dim)
-        for_keys, for_positions = (q + self.u.to(dtype)[:, None]).to(q.dtype), q + self.v.to(dtype)[:, None]
+        content = Product(self.u[None, :, None], k)
+        vectors = q + self.v.to(dtype)[:, None]
 
-        at_queries, at_keys = functional.pair_positions(q, k, positions, options.get("q_positions"))
+        at_queries, at_keys = functional.pair_positions(q, k, positions, q_positions)
         queries, keys = q.shape[2], k.shape[2]
-        is_counted = positions is None and options.get("q_positions") is None
-        span = (1 - keys, queries - 1) if is_counted else functional.distance_range(at_queries, at_keys)
-        if span is None or not (is_counted or span[1] - span[0] < ROWS_PER_TOKEN * (queries + keys)):
-            q, k = self._widened(for_keys, k, for_positions @ weight, at_queries, at_keys)
-            options["scale"] = 1 / math.sqrt(self.head_dim) if options.get("scale") is None else options["scale"]
-            return super().attend(q, k, v, positions, **options)
+        is_default = positions is None and q_positions is None
+        span = (1 - keys, queries - 1) if is_default else functional.distance_range(at_queries, at_keys)
+        if span is None or not (is_default or span[1] - span[0] < ROWS_PER_TOKEN * (queries + keys)):
+            return [content, self._as_product(vectors @ weight, at_queries, at_keys)]
 
         waves = self._sinusoid(-torch.arange(span[0], max(span[1], span[0]) + 1, device=q.device), dtype)
         if not torch.compiler.is_compiling() and len(q) * queries < self.head_dim // 2:
-            lookup = Lookup(for_positions @ weight, waves, span[0])  # a few queries cost less to project than the table
-        else:
-            table = nn.functional.linear(waves, weight.flatten(0, 1)).view(-1, self.num_heads, self.head_dim)
-            lookup = Lookup(for_positions, table.transpose(0, 1), span[0])
-        return super().attend(for_keys, k, v, positions, lookups=[lookup, *options.pop("lookups", ())], **options)
+            return [content, Lookup(vectors @ weight, waves, span[0])]  # few queries cost less to project than a table
+        table = nn.functional.linear(waves, weight.flatten(0, 1)).view(-1, self.num_heads, self.head_dim)
+        return [content, Lookup(vectors, table.transpose(0, 1), span[0])]
 
     def _sinusoid(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         cos, sin = functional.cos_sin(positions, self._ladder, dtype=dtype)
         return torch.stack((sin, cos), -1 if self.layout == "interleaved" else -2).flatten(-2)
 
-    def _widened(
-        self, q: Tensor, k: Tensor, vectors: Tensor, at_queries: Tensor, at_keys: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`R(i − j)` is `R(−j)` rotated by `i`, so the term fits in `dim` further channels of queries and keys."""
+    def _as_product(self, vectors: Tensor, at_queries: Tensor, at_keys: Tensor) -> Product:
+        """`R(i − j)` is `R(−j)` rotated by `i`, so the term is a dot product of `dim` channels and needs no table."""
         layout: Any = "interleaved" if self.layout == "interleaved" else "half"
         (turned,) = functional.rotary((vectors,), self._ladder, at_queries, layout=layout)
-        waves = self._sinusoid(-at_keys, vectors.dtype)[:, None].expand(*k.shape[:2], -1, -1)
-        with functional.without_autocast(q):
-            return torch.cat((q, turned.to(q.dtype)), -1), torch.cat((k, waves.to(k.dtype)), -1)
+        return Product(turned, self._sinusoid(-at_keys, vectors.dtype)[:, None])

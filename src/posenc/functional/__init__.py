@@ -4,10 +4,11 @@
 host, so make it once, outside any compiled region.
 """
 
+from posenc._ops.attention.terms.product import Product
 from posenc._ops.torch_compat import all_true, without_autocast
 from posenc.functional import grids
 from posenc.functional._arguments import Offset, check_coordinates, sequence_axis, token_deltas, token_positions
-from posenc.functional.attention import Far, attend, broadcast_bias
+from posenc.functional.attention import Far, ScoreTerm, attend, broadcast_bias
 from posenc.functional.biases import alibi, alibi_slopes, deberta_buckets, t5_bias, t5_buckets
 from posenc.functional.frequencies import Frequencies, Matrix
 from posenc.functional.grid_biases import (
@@ -35,6 +36,8 @@ __all__ = [
     "Odd",
     "Offset",
     "PairLayout",
+    "Product",
+    "ScoreTerm",
     "WaveLayout",
     "Waves",
     "add_rows",

@@ -1,17 +1,19 @@
 """Attention in which each query and each key has a position, with masks, documents, a window and biases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import attention
-from posenc._ops.attention import Bias, Call, Formula, masks
+from posenc._ops.attention import capped, masks, route
+from posenc._ops.attention.call import Call, Mask, Positions, Term
+from posenc._ops.attention.terms.dense import Dense
+from posenc._ops.attention.terms.formula import BiasFunction, Formula
 from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import one_for_each
-from posenc.functional.lookups import Lookup, checked
+from posenc.functional.lookups import Lookup, checked_lookups
 
 
 class Far(NamedTuple):
@@ -22,9 +24,9 @@ class Far(NamedTuple):
     `start` score every key as a near one.
 
     Examples:
-        >>> blind = Far(2, lambda x, positions, side: x * 0)  # every far score is 0
+        >>> no_far_scores = Far(2, lambda x, positions, side: x * 0)
         >>> q, v = torch.ones(1, 1, 3, 1), torch.eye(3)[None, None]
-        >>> attend(q, q, v, far=blind, causal=True)[0, 0, 2]
+        >>> attend(q, q, v, far=no_far_scores, causal=True)[0, 0, 2]
         tensor([0.1554, 0.4223, 0.4223])
     """
 
@@ -33,13 +35,17 @@ class Far(NamedTuple):
     start: int = 0
 
 
+#: What a scheme adds to attention. A tensor is a dense bias.
+ScoreTerm = Tensor | Lookup | Far | Term
+
+
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     positions: Tensor | None = None,
     *,
-    bias: Bias | Formula | None = None,
+    bias: BiasFunction | None = None,
     weights: Sequence[Tensor] = (),
     causal: bool = False,
     mask: Tensor | None = None,
@@ -52,22 +58,30 @@ def attend(
     dense_bias: Tensor | None = None,
     lookups: Sequence[Lookup] = (),
     far: Far | None = None,
+    terms: Sequence[ScoreTerm] = (),
 ) -> Tensor:
-    """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend`.
+    """`softmax(q·kᵀ · scale + bias) · v`. See `Encoding.attend` for the arguments that both have.
+
+    Here `bias` is a **function** of the distance. The **tensor** that `Encoding.attend` calls `bias` is `dense_bias`.
 
     Args:
         bias: a function like `RelativeBias.at`.
         weights: every tensor that `bias` reads and that needs a gradient.
-        dense_bias: the `bias` of `Encoding.attend`.
+        dense_bias: floats to add to the scores.
+        terms: what `Encoding.score_terms` returns: any dense biases, `Lookup`s and `Product`s, and at most one `Far`.
+
+    Examples:
+        >>> q, v = torch.zeros(1, 1, 2, 1), torch.eye(2)[None, None]
+        >>> attend(q, q, v, bias=lambda distances, dtype: distances[None].to(dtype))[0, 0, 0]
+        tensor([0.2689, 0.7311])
+        >>> attend(q, q, v, dense_bias=torch.tensor([0.0, 1.0]))[0, 0, 0]
+        tensor([0.2689, 0.7311])
     """
-    has_distances = bias is not None or window is not None or far is not None
-    if lookups:
-        lookups = checks.sequence("lookups", [lookups] if isinstance(lookups, Lookup) else lookups)
-        if strays := [lookup for lookup in lookups if not isinstance(lookup, Lookup)]:
-            raise TypeError(f"each of lookups must be a posenc.functional.Lookup, but got {checks.describe(strays[0])}")
-        has_distances = has_distances or any(lookup.k_coordinates is None for lookup in lookups)
+    if bias is not None or dense_bias is not None or lookups or far is not None:
+        terms = [*terms, *_as_terms(bias, weights, dense_bias, lookups, far)]
+    has_distances = window is not None or any(_uses_positions(term) for term in terms)
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
-    if not is_aligned and mask is None and dense_bias is None and isinstance(q, Tensor) and q.is_nested and not lookups:
+    if not is_aligned and mask is None and not terms and isinstance(q, Tensor) and q.is_nested:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
     queries, keys = _check_shapes(q, k, v)
     shift, by_position = keys - queries, q_positions is not None
@@ -95,30 +109,72 @@ def attend(
         q_documents = documents[:, shift:]
     if not has_distances and not (causal and by_position):
         q_positions, positions, by_position = None, None, False
+    window = None if window is None else checks.integer("window", window, 1)
+    allowed = None if mask is None else _four_axes(mask, q, k)
     call = Call(
         q,
         k,
         v,
-        shift,
+        Positions(shift, q_positions, positions),
+        Mask(causal, by_position, window, None, allowed, q_documents, documents),
+        (),
         None if scale is None else checks.number("scale", scale),
         checks.probability("dropout", dropout) if dropout != 0 else 0.0,
-        causal,
-        None if window is None else checks.integer("window", window, 1),
-        by_position,
-        q_positions,
-        positions,
-        q_documents,
-        documents,
-        None if mask is None else _four_axes(mask, q, k),
-        None if dense_bias is None else broadcast_bias(dense_bias, q, k),
-        bias if bias is None or isinstance(bias, Formula) else Formula(bias, listed=tuple(weights)),
     )
-    if lookups:
-        call.lookups = tuple(checked(lookup, call) for lookup in lookups)
+    call, far = _with_terms(call, terms) if terms else (call, None)
     if far is None:
-        return attention.attend(call)
+        return route.attend(call).out
     distance, start = checks.integer("far.distance", far.distance, 1), checks.integer("far.start", far.start, 0)
-    return attention.attend_capped(call, distance, far.move, start)
+    return capped.attend(call, distance, far.move, start)
+
+
+def _as_terms(
+    bias: BiasFunction | None,
+    weights: Sequence[Tensor],
+    dense_bias: Tensor | None,
+    lookups: Iterable[Lookup],
+    far: Far | None,
+) -> list[ScoreTerm]:
+    if bias is not None and not callable(bias):
+        raise TypeError(
+            f"the bias of functional.attend is a function of (distances, dtype), but got {checks.describe(bias)}; "
+            "pass a tensor as dense_bias"
+        )
+    terms: list[ScoreTerm] = [] if bias is None else [Formula(bias, listed=list(weights))]
+    if dense_bias is not None:
+        terms.append(checks.tensor("bias", dense_bias))
+    for lookup in [lookups] if isinstance(lookups, Lookup) else checks.sequence("lookups", lookups):
+        if not isinstance(lookup, Lookup):
+            raise TypeError(f"each of lookups must be a posenc.functional.Lookup, but got {checks.describe(lookup)}")
+        terms.append(lookup)
+    return terms if far is None else [*terms, far]
+
+
+def _uses_positions(term: ScoreTerm) -> bool:
+    if isinstance(term, Term):
+        return term.uses_positions
+    return isinstance(term, Far) or (isinstance(term, Lookup) and term.k_coordinates is None)
+
+
+def _with_terms(call: Call, terms: Sequence[ScoreTerm]) -> tuple[Call, Far | None]:
+    checked: list[Term] = []
+    lookups, far = [], None
+    for term in terms:
+        if isinstance(term, Term):
+            checked.append(term.checked(call))
+        elif isinstance(term, Tensor):
+            checked.append(Dense(broadcast_bias(term, call.q, call.k)))
+        elif isinstance(term, Lookup):
+            lookups.append(term)
+        elif not isinstance(term, Far):
+            raise TypeError(f"a term must be a tensor, a Lookup, a Product or a Far, but got {checks.describe(term)}")
+        elif far is not None:
+            raise ValueError("attend got two rules for far keys, as from ReRoPE and SelfExtend; keep one")
+        else:
+            far = term
+    if lookups:
+        checked.append(checked_lookups(lookups, call))
+    return call.replace(terms=tuple(checked)), far
 
 
 def _each(name: str, token: str, values: Tensor, x: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import attention
-from posenc._ops.attention import scores
+from posenc._ops.attention import masks
+from posenc._ops.attention.call import Call
+from posenc._ops.attention.terms.lookups import CheckedLookup, Lookups
 from posenc._ops.torch_compat import capturing
 from posenc.functional._arguments import one_for_each
 
@@ -43,7 +44,11 @@ class Lookup:
     k_coordinates: Tensor | None = None
 
 
-def checked(lookup: Lookup, call: attention.Call) -> attention.Lookup:
+def checked_lookups(lookups: list[Lookup], call: Call) -> Lookups:
+    return Lookups(tuple([_checked(lookup, call) for lookup in lookups]))
+
+
+def _checked(lookup: Lookup, call: Call) -> CheckedLookup:
     batch, heads, queries, keys = call.shape
     vectors, table = checks.floats("vectors", lookup.vectors), checks.floats("table", lookup.table)
     if lookup.of_keys and vectors.ndim == 4 and vectors.shape[1] == call.k.shape[1] and call.group != 1:
@@ -59,18 +64,14 @@ def checked(lookup: Lookup, call: attention.Call) -> attention.Lookup:
             f"need (distances, {vectors.shape[3]}) or ({heads}, distances, {vectors.shape[3]})"
         )
     table = table.to(call.dtype) * call.factor if lookup.scaled else table.to(call.dtype)
-    found = attention.Lookup(vectors, table, checks.integer("first_distance", lookup.first_distance), lookup.of_keys)
-    if lookup.q_coordinates is not None or lookup.k_coordinates is not None:
-        found.q_coordinates = one_for_each(
-            "q_coordinates", checks.integers("q_coordinates", lookup.q_coordinates), call.q
-        )
-        found.k_coordinates = one_for_each(
-            "k_coordinates", checks.integers("k_coordinates", lookup.k_coordinates), call.k
-        )
-    elif not call.is_counted:
-        for positions in call.positions():
+    first_distance = checks.integer("first_distance", lookup.first_distance)
+    if lookup.q_coordinates is None and lookup.k_coordinates is None:
+        for positions in call.positions.tensors():
             checks.integers("positions", positions)
-    return found
+        return CheckedLookup(vectors, table, first_distance, lookup.of_keys)
+    q_coordinates = one_for_each("q_coordinates", checks.integers("q_coordinates", lookup.q_coordinates), call.q)
+    k_coordinates = one_for_each("k_coordinates", checks.integers("k_coordinates", lookup.k_coordinates), call.k)
+    return CheckedLookup(vectors, table, first_distance, lookup.of_keys, q_coordinates, k_coordinates)
 
 
 def pair_positions(q: Tensor, k: Tensor, positions: Tensor | None, q_positions: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -91,4 +92,4 @@ def distance_range(q_positions: Tensor, k_positions: Tensor) -> tuple[int, int] 
     """The lowest and highest distance, or None if positions are fractional or in a graph. It waits for the device."""
     if any(x.is_floating_point() or capturing(x) or x.numel() == 0 for x in (q_positions, k_positions)):
         return None
-    return scores.distance_range(q_positions, k_positions)
+    return masks.distance_range(q_positions, k_positions)

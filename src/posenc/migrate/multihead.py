@@ -104,7 +104,7 @@ def _additive_mask(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q:
 def _weights(encoding: Encoding, q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, dropout: float) -> Tensor:
     parts = encoding.parts if isinstance(encoding, Compose) else [encoding]
     queries, keys = q.shape[2], k.shape[2]
-    if any(type(part).attend is not Encoding.attend for part in parts):
+    if not all(map(_has_only_a_relative_bias, parts)):
         one_hot = torch.eye(keys, dtype=q.dtype, device=q.device).expand(*q.shape[:2], -1, -1)
         return encoding.attend(q, k, one_hot, causal=causal, dropout=dropout, bias=bias)
     scores = (q * q.shape[-1] ** -0.5 @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
@@ -118,3 +118,9 @@ def _weights(encoding: Encoding, q: Tensor, k: Tensor, bias: Tensor | None, caus
     is_blind = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
     return torch.dropout(weights.to(q.dtype), dropout, True)
+
+
+def _has_only_a_relative_bias(part: Encoding) -> bool:
+    """Or does nothing at all in `attend`."""
+    kind = type(part)
+    return kind.attend is Encoding.attend and kind.score_terms in (Encoding.score_terms, RelativeBias.score_terms)

@@ -1,8 +1,5 @@
-"""Attention in which each query and each key has a position, in memory linear in length. `routes` is the way in."""
+"""Attention in which each query and each key has a position, in memory linear in length.
 
-from posenc._ops.attention.call import Call
-from posenc._ops.attention.formula import Bias, Formula
-from posenc._ops.attention.lookup import Lookup
-from posenc._ops.attention.routes import attend, attend_capped
-
-__all__ = ["Bias", "Call", "Formula", "Lookup", "attend", "attend_capped"]
+A call moves one way: `capped` splits near keys from far ones, `route` chooses how to run each piece, `plan` divides a
+long one into blocks, and one of `kernels` computes each block. `capped` then merges the pieces.
+"""

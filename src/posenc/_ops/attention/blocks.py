@@ -2,10 +2,11 @@
 
 Every result is allocated before the loop. Small ones left between the large temporaries would fragment the heap until
 it was as big as the whole matrix of scores, which is what torch's checkpoint on each block does.
+
+`wanted` says, for each of `call.tensors()`, whether it needs a gradient. The first three are q, k and v.
 """
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -14,124 +15,119 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.attention import capped, fused, planning, scores, sdpa
-from posenc._ops.attention.call import WEIGHT, Block, Call
+from posenc._ops.attention import plan, terms
+from posenc._ops.attention.call import Block, Call, Result
+from posenc._ops.attention.gradients import gradients
+from posenc._ops.attention.kernels import flash, matmuls, sdpa
+from posenc._ops.attention.terms.table import Table
 
-Gradients = Mapping[str, Tensor | None]
+Gradients = Sequence[Tensor | None]
 
 
 def prepared(call: Call) -> Call:
-    """With the bias as a table where it can be. A bare causal mask or window gets one of zeros, to be a view too."""
-    if call.is_toeplitz and not call.has_relative_bias:
-        _, _, queries, keys = call.shape
-        zeros = call.q.new_zeros(1, queries + keys - 1, dtype=call.dtype)
-        return call.replace(table=zeros, first_distance=1 - queries - call.shift)
-    return scores.tabulated(call)
+    """A bare causal mask or window gets a table of zeros, so that its bias is a view too."""
+    if call.terms or not call.is_toeplitz:
+        return terms.prepared(call)
+    lowest, highest = call.distance_range()
+    return call.replace(terms=(Table(call.q.new_zeros(1, highest - lowest + 1, dtype=call.dtype), lowest),))
+
+
+def at_once(call: Call) -> Result:
+    """As one block, in operations that autograd can follow."""
+    return matmuls.attend(call) if call.needs_lse else Result(sdpa.attend(call))
 
 
 @torch.no_grad()
-def forward(call: Call, plan: Sequence[Block], wanted: Collection[str]) -> tuple[Tensor, Tensor]:
-    """The result, and where the fused kernel serves, the log-sum-exps."""
-    if capped.runs_in_pieces(call):
-        return _forward_in_pieces(call)
+def forward(call: Call, blocks: Sequence[Block], wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
+    """The result and the log-sum-exps. Those are zeros unless the call needs them or the flash kernel serves."""
     batch, heads, queries, _ = call.shape
     out = call.q.new_empty(batch, heads, queries, call.v.shape[3])
     lse = call.q.new_zeros(batch, heads, queries, dtype=call.dtype)
-    is_fused = fused.serves(call) and call.cap is None
-    for block in plan:
-        part, place = call.part(block), block[:3]
-        if is_fused:
-            out[place], lse[place] = fused.forward(part)
-        elif call.dropout and wanted:
+    is_flash = flash.serves(call)
+    for block in blocks:
+        part = call.part(block)
+        if is_flash:
+            found = Result(*flash.forward(part))
+        elif call.dropout and any(wanted):
             # Both passes must make the same call, or SDPA may choose kernels that drop different scores. This pass
             # never differentiates it, so it lets go of whatever the call would save.
             with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda x: x):
-                out[place] = sdpa.attend(with_leaves(part, wanted)[0]).detach()
+                found = at_once(with_leaves(part, wanted))
         else:
-            out[place] = sdpa.attend(part)
+            found = at_once(part)
+        out[block[:3]] = found.out
+        if found.lse is not None:
+            lse[block[:3]] = found.lse
+        del found  # before the next block's is made
     return out, lse
 
 
 def backward(
-    call: Call, plan: Sequence[Block], wanted: Collection[str], out: Tensor, lse: Tensor | None, grad: Tensor
-) -> dict[str, Tensor]:
-    """The gradients of the wanted tensors that the result depends on, in at least float32."""
-    tensors = call.tensors()
-    totals = {name: grad.new_zeros(tensors[name].shape, dtype=working_dtype(tensors[name].dtype)) for name in wanted}
-    used = set()
-    each: Iterator[tuple[Block, Gradients]]
-    is_joined = capped.runs_in_pieces(call) and all(name in capped.INPUTS for name in wanted)
-    if lse is None or torch.is_grad_enabled() or (call.cap is not None and not is_joined):
-        each = ((block, _by_autograd(call, block, wanted, grad)) for block in plan)
-    elif is_joined:
-        each = _by_piece(call, out, lse, grad)
+    call: Call, blocks: Sequence[Block], wanted: Sequence[bool], result: Result | None, grad: Result
+) -> list[Tensor | None]:
+    """The gradients, in at least float32, of the wanted tensors that the result depends on.
+
+    Args:
+        result: that of the forward pass, if the flash kernel made it.
+    """
+    totals = [
+        x.new_zeros(x.shape, dtype=working_dtype(x.dtype)) if is_wanted else x
+        for x, is_wanted in zip(call.tensors(), wanted, strict=True)
+    ]
+    sums, used = call.with_tensors(totals), set()  # a block of this call shows where a block's gradients belong
+    if result is None or torch.is_grad_enabled():
+        each: Iterator[tuple[Block, Gradients]] = ((b, _by_autograd(call, b, wanted, grad)) for b in blocks)
     else:
-        each = _by_log_sum_exp(call, plan, wanted, out, lse, grad)
+        each = _by_log_sum_exp(call, blocks, wanted, result, grad)
     for block, found in each:
-        places = call.places(block)
-        for name in wanted:
-            if (gradient := found.get(name)) is not None:
-                totals[name][places.get(name, ...)].add_(gradient)
-                used.add(name)
-    return {name: totals[name] for name in used}
+        for index, (total, gradient) in enumerate(zip(sums.part(block).tensors(), found, strict=False)):
+            if wanted[index] and gradient is not None:
+                total.add_(gradient)
+                used.add(index)
+    return [total if index in used else None for index, total in enumerate(totals)]
 
 
-def with_leaves(call: Call, wanted: Collection[str], keep_graph: bool = False) -> tuple[Call, dict[str, Tensor]]:
-    """Stand-ins to differentiate by, so that hooks on the real tensors fire only once, on the total."""
-    is_swappable = call.formula is None or call.formula.module is not None
-
-    def stand_in(name: str, x: Tensor) -> Tensor:
-        if name.startswith(WEIGHT) and not is_swappable:
-            return x
-        return x.view_as(x) if keep_graph else x.detach().requires_grad_(name in wanted)
-
-    tensors = {name: stand_in(name, x) for name, x in call.tensors().items()}
-    return call.with_tensors(tensors), {name: tensors[name] for name in wanted}
+def with_leaves(call: Call, wanted: Sequence[bool], keep_graph: bool = False) -> Call:
+    """With stand-ins to differentiate by, so that hooks on the real tensors fire only once, on the total."""
+    return call.with_tensors(
+        x.view_as(x) if keep_graph and is_wanted else x.detach().requires_grad_(is_wanted)
+        for x, is_wanted in zip(call.tensors(), wanted, strict=True)
+    )
 
 
-def _forward_in_pieces(call: Call) -> tuple[Tensor, Tensor]:
-    def run(piece: capped.Piece) -> tuple[Tensor, Tensor]:
-        part = prepared(piece.call)
-        return forward(part, planning.blocks(part, ()), ())
-
-    near, *others = capped.pieces(call)
-    out, lse = run(near)
-    out = out.to(call.dtype)
-    for piece in others:
-        place = piece.block[:3]
-        capped.join(out[place], lse[place], *run(piece))
-    return out.to(call.q.dtype), lse
-
-
-def _by_piece(call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Iterator[tuple[Block, Gradients]]:
-    for piece in capped.pieces(call):
-        part, totals = prepared(piece.call), [x[piece.block[:3]] for x in (out, lse, grad)]
-        found = backward(part, planning.blocks(part, fused.INPUTS), fused.INPUTS, *totals)
-        yield piece.block, {piece.names[name]: gradient for name, gradient in found.items()}
-
-
-def _by_autograd(call: Call, block: Block, wanted: Collection[str], grad: Tensor) -> Gradients:
+def _by_autograd(call: Call, block: Block, wanted: Sequence[bool], grad: Result) -> Gradients:
     keep_graph = torch.is_grad_enabled()
-    part, leaves = with_leaves(call.part(block), wanted, keep_graph)
+    part = with_leaves(call.part(block), wanted, keep_graph)
     # Only this kernel has a second derivative. With dropout the kernel cannot change, and SDPA says what it lacks.
     kernel = sdpa_kernel(SDPBackend.MATH) if keep_graph and not call.dropout else nullcontext()
     with torch.enable_grad(), kernel:
-        out = sdpa.attend(part)
-    if not out.requires_grad:
-        return {}
-    found = torch.autograd.grad(out, list(leaves.values()), grad[block[:3]], create_graph=keep_graph, allow_unused=True)
-    return dict(zip(leaves, found, strict=True))
+        found = at_once(part)
+    return gradients(found, part.tensors(), [None if x is None else x[block[:3]] for x in grad])
 
 
 def _by_log_sum_exp(
-    call: Call, plan: Sequence[Block], wanted: Collection[str], out: Tensor, lse: Tensor, grad: Tensor
+    call: Call, blocks: Sequence[Block], wanted: Sequence[bool], result: Result, grad: Result
 ) -> Iterator[tuple[Block, Gradients]]:
-    lse = lse.masked_fill(lse == -math.inf, 0)  # of a query with no key, where any finite value gives no gradient
-    for block in plan:
-        if all(name in fused.INPUTS for name in wanted):
-            yield block, fused.backward(call.part(block), *(x[block[:3]] for x in (out, lse, grad)))
+    assert result.lse is not None
+    out = result.out if grad.lse is None else _with_lse_gradient(result.out, grad.out, grad.lse)
+    lse = result.lse.masked_fill(result.lse == torch.finfo(call.dtype).min, 0)  # no key; any value gives no gradient
+    for block in blocks:
+        if not any(wanted[3:]):
+            yield block, flash.backward(call.part(block), *(x[block[:3]] for x in (out, lse, grad.out)))
             continue
-        # A formula that draws random numbers must be called on the same blocks as in the forward pass.
-        for tile in planning.tiles(block) if call.formula is None else [block]:
-            part, leaves = with_leaves(call.part(tile), wanted)
-            yield tile, fused.backward_with_bias(part, out[tile[:3]], lse[tile[:3]], grad[tile[:3]], leaves)
+        # A term that draws random numbers must be called on the same blocks as in the forward pass.
+        for tile in [block] if call.is_random else plan.tiles(block):
+            part = with_leaves(call.part(tile), wanted)
+            yield tile, flash.backward_with_bias(part, *(x[tile[:3]] for x in (out, lse, grad.out)))
+
+
+def _with_lse_gradient(out: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
+    """The kernel takes no gradient for the log-sum-exps, so this moves `out` to have the same effect.
+
+    A score's gradient is `weight · (grad·v − grad·out + lse_grad)`, and `out` is used nowhere else. Moving it along
+    `grad` can lower `grad·out` by `lse_grad`, which a merge makes zero wherever `grad` is.
+    """
+    largest = grad.abs().amax(3, keepdim=True).to(lse_grad.dtype)  # so that no square underflows
+    direction = grad / largest
+    step = lse_grad[..., None] / largest / direction.square().sum(3, keepdim=True)
+    return torch.where(largest == 0, out, (out - step * direction).to(out.dtype))

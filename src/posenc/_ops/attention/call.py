@@ -1,22 +1,17 @@
 """The arguments of one attention call. A block of a call is itself a smaller call."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.attention.formula import Formula
-from posenc._ops.attention.lookup import Lookup
 from posenc._ops.torch_compat import tracing
 
-WEIGHT = "weight "  # what the name of a formula's weight starts with, among the tensors of a call
-FAR = ("behind_q", "ahead_q", "far_k")
-_TENSORS = ("q", "k", "v", "q_positions", "k_positions", "q_documents", "k_documents", "mask", "dense", "table", *FAR)
-_ALL = slice(None)
+AnyRecord = TypeVar("AnyRecord", bound="Record")
 
 
 class Block(NamedTuple):
@@ -31,44 +26,162 @@ class Block(NamedTuple):
         return rows.stop - rows.start, heads.stop - heads.start, queries.stop - queries.start, keys.stop - keys.start
 
 
-@dataclass
-class Call:
-    """Any axis of a mask, a bias, positions or documents may have length 1, and is then shared.
+def sliced(x: Any, *spans: slice) -> Any:
+    """`x[spans]`, except that an axis of length 1 is shared and stays whole. None stays None."""
+    if x is None:
+        return None
+    return x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, spans, strict=False))]
 
-    Without positions a call is *counted*: key `j` stands at `j`, and query `i` at `i + shift`.
+
+class Record:
+    """A frozen dataclass whose tensors can be listed and replaced, with those of the records and tuples in it."""
+
+    __match_args__: ClassVar[tuple[str, ...]]  # the names of the fields, which `dataclass` sets
+    kinds: ClassVar[dict[str, type]] = {}  # by name, for the operator of a compiled graph to rebuild them
+
+    def __init_subclass__(cls) -> None:
+        Record.kinds[cls.__name__] = cls
+
+    def replace(self: AnyRecord, **changes: Any) -> AnyRecord:
+        """`dataclasses.replace`, which the compiler of torch 2.6 cannot trace."""
+        return type(self)(*[changes[name] if name in changes else getattr(self, name) for name in self.__match_args__])
+
+    def map(self: AnyRecord, function: Callable[[Tensor], Tensor]) -> AnyRecord:
+        return type(self)(*[_mapped(function, getattr(self, name)) for name in self.__match_args__])
+
+    def tensors(self) -> list[Tensor]:
+        """In the order of the fields, which slicing keeps."""
+        found: list[Tensor] = []
+
+        def note(x: Tensor) -> Tensor:
+            found.append(x)
+            return x
+
+        self.map(note)
+        return found
+
+    def with_tensors(self: AnyRecord, tensors: Iterable[Tensor]) -> AnyRecord:
+        remaining = iter(tensors)
+        return self.map(lambda _: next(remaining))
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Record):
+        return value.map(function)
+    if isinstance(value, tuple):
+        return tuple([_mapped(function, item) for item in value])
+    return value
+
+
+class Term(Record):
+    """Something that is added to the scores. A new kind is a frozen dataclass that defines `part` and `values`.
+
+    Autograd finds the gradients of its tensors, and `torch.compile` passes on its tensors and numbers.
     """
+
+    #: Whether it reads the positions of the call.
+    uses_positions: ClassVar[bool] = False
+    #: Whether it depends on the distance alone. At the default positions, `prepared` must then give a `Table`.
+    is_relative: ClassVar[bool] = False
+    #: Whether it may hold −∞ for all the keys of a query.
+    may_hide_keys: ClassVar[bool] = False
+    #: Whether `values` may draw random numbers, which the backward pass must draw again.
+    may_be_random: ClassVar[bool] = False
+    #: Whether its heads share no work, so that a block should drop heads before it drops queries.
+    splits_by_head: ClassVar[bool] = False
+
+    def part(self, call: "Call", block: Block) -> "Term":
+        """The term of `call.part(block)`. Its tensors must be views of this one's."""
+        raise NotImplementedError
+
+    def values(self, call: "Call") -> Tensor:
+        """With the four axes of the scores, of which all but the last may have length 1."""
+        raise NotImplementedError
+
+    def checked(self, call: "Call") -> "Term":
+        """Raise if it does not fit q and k, and otherwise give it the form that the other methods expect."""
+        return self
+
+    def prepared(self, call: "Call") -> "Term":
+        """An equal term, with the work done that every block would repeat."""
+        return self
+
+    def is_recomputable(self, call: "Call") -> bool:
+        """Whether the backward pass can compute it again from its tensors. If not, the call is not divided."""
+        return True
+
+    def rows_and_heads(self, call: "Call") -> tuple[int, int]:
+        """The first two axes of `values`, by which the planner counts its memory."""
+        return call.q.shape[0], call.q.shape[1]
+
+
+@dataclass(frozen=True)
+class Positions(Record):
+    """Without tensors these are the default positions: key `j` stands at `j`, and query `i` at `i + shift`."""
+
+    shift: int
+    queries: Tensor | None = None  # (1 or batch, queries); given if and only if `keys` is
+    keys: Tensor | None = None
+
+    def part(self, block: Block) -> "Positions":
+        shift = self.shift + block.queries.start - block.keys.start
+        return Positions(
+            shift, sliced(self.queries, block.rows, block.queries), sliced(self.keys, block.rows, block.keys)
+        )
+
+
+@dataclass(frozen=True)
+class Mask(Record):
+    """A query sees the keys that pass every one of these rules."""
+
+    causal: bool = False
+    by_position: bool = False  # whether `causal` compares positions, or indices
+    window: int | None = None  # only distances below this, on either side
+    beyond: int | None = None  # only this signed distance, and those further on the same side
+    allowed: Tensor | None = None  # boolean, with the axes of the scores
+    q_documents: Tensor | None = None  # (1 or batch, queries); given if and only if `k_documents` is
+    k_documents: Tensor | None = None
+
+    @property
+    def has_tensors(self) -> bool:
+        return self.allowed is not None or self.k_documents is not None
+
+    def part(self, block: Block) -> "Mask":
+        if not self.has_tensors:
+            return self
+        return self.replace(
+            allowed=sliced(self.allowed, *block),
+            q_documents=sliced(self.q_documents, block.rows, block.queries),
+            k_documents=sliced(self.k_documents, block.rows, block.keys),
+        )
+
+
+@dataclass(frozen=True)
+class Call(Record):
+    """`softmax(q·kᵀ · scale + terms) · v`, over the keys that the mask allows."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    shift: int
+    positions: Positions
+    mask: Mask
+    terms: tuple[Term, ...] = ()
     scale: float | None = None
     dropout: float = 0.0
-    causal: bool = False
-    window: int | None = None
-    by_position: bool = False  # whether `causal` compares positions, or indices
-    q_positions: Tensor | None = None  # (rows, queries); given if and only if k_positions is
-    k_positions: Tensor | None = None  # (rows, keys)
-    q_documents: Tensor | None = None  # likewise
-    k_documents: Tensor | None = None
-    mask: Tensor | None = None  # (rows, heads, queries, keys)
-    dense: Tensor | None = None  # a float bias, with the same axes
-    formula: Formula | None = None
-    weights: Mapping[str, Tensor] | None = None  # for the formula to read in place of its own
-    table: Tensor | None = None  # in place of the formula, its values at consecutive distances: (heads, distances)
-    first_distance: int = 0  # that of the table's first column
-    lookups: tuple[Lookup, ...] = ()
-    cap: int | None = None  # from this distance on, a score is the product of `far_k` and one of the next two
-    behind_q: Tensor | None = None
-    ahead_q: Tensor | None = None
-    far_k: Tensor | None = None
-    beyond: int | None = None  # only the keys at this signed distance, or further on the same side, are seen
+    needs_lse: bool = False  # whether the log-sum-exp of each query's scores is a result too
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """That of the scores."""
         batch, heads, queries, _ = self.q.shape
         return batch, heads, queries, self.k.shape[2]
+
+    @property
+    def is_empty(self) -> bool:
+        batch, _, queries, keys = self.shape
+        return batch == 0 or queries == 0 or keys == 0
 
     @property
     def group(self) -> int:
@@ -86,121 +199,67 @@ class Call:
         return 1 / math.sqrt(self.q.shape[3]) if self.scale is None else self.scale
 
     @property
-    def is_counted(self) -> bool:
-        return self.k_positions is None
+    def has_default_positions(self) -> bool:
+        return self.positions.keys is None
 
     @property
     def is_toeplitz(self) -> bool:
-        """Whether masks and biases depend on `j − i` alone."""
-        is_bare = self.mask is None and self.k_documents is None and self.dense is None
-        return is_bare and self.k_positions is None and not self.lookups and self.cap is None
-
-    @property
-    def has_relative_bias(self) -> bool:
-        return self.formula is not None or self.table is not None
+        """Whether the mask and the terms depend on `j − i` alone."""
+        if self.positions.keys is not None or self.mask.has_tensors:
+            return False
+        return all(term.is_relative for term in self.terms)
 
     @property
     def is_readable(self) -> bool:
         """Whether values can be looked at, with no wait for a device and no tracer to mislead."""
         return self.q.is_cpu and not tracing(self.q, self.k, self.v)
 
-    def replace(self, **changes: Any) -> "Call":
-        """`dataclasses.replace` and a named tuple's properties are both beyond the compiler of torch 2.6."""
-        return Call(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
+    @property
+    def is_random(self) -> bool:
+        return bool(self.dropout) or any(term.may_be_random for term in self.terms)
 
-    def mapped(self, function: Callable[[Tensor], Tensor], names: tuple[str, ...] = ("q", "k", "v", *FAR)) -> "Call":
-        """With `function` applied to each of these tensors that it has."""
-        return self.replace(**{name: function(x) for name in names if (x := getattr(self, name)) is not None})
+    def with_mask(self, **changes: Any) -> "Call":
+        return self.replace(mask=self.mask.replace(**changes))
 
-    def positions(self) -> tuple[Tensor, Tensor]:
+    def position_tensors(self) -> tuple[Tensor, Tensor]:
         """Those of the queries and of the keys."""
-        if self.q_positions is None or self.k_positions is None:
+        if self.positions.queries is None or self.positions.keys is None:
             return self.indices()
-        return self.q_positions, self.k_positions
+        return self.positions.queries, self.positions.keys
 
     def indices(self) -> tuple[Tensor, Tensor]:
+        """The default positions, whatever the call's are."""
         _, _, queries, keys = self.shape
-        device = self.q.device
-        return torch.arange(queries, device=device)[None] + self.shift, torch.arange(keys, device=device)[None]
+        q_indices = torch.arange(queries, device=self.q.device) + self.positions.shift
+        return q_indices[None], torch.arange(keys, device=self.q.device)[None]
+
+    def distance_range(self, block: Block | None = None) -> tuple[int, int]:
+        """The lowest and the highest distance at the default positions, in a block or in the whole call."""
+        shift = self.positions.shift
+        if block is None:
+            return 1 - self.q.shape[2] - shift, self.k.shape[2] - 1 - shift
+        _, _, queries, keys = block
+        return keys.start - (queries.stop - 1) - shift, keys.stop - 1 - queries.start - shift
 
     def whole(self) -> Block:
         return Block(*(slice(0, size) for size in self.shape))
 
-    def places(self, block: Block) -> dict[str, tuple[slice, ...]]:
-        """Where a block lies in each tensor, except the formula's weights."""
-        rows, heads, queries, keys = block
-        key_heads = slice(heads.start // self.group, heads.stop // self.group)
-        first = self._first_column(block)
-        count = queries.stop - queries.start + keys.stop - keys.start - 1
-        places = {
-            "q": (rows, heads, queries),
-            "k": (rows, key_heads, keys),
-            "v": (rows, key_heads, keys),
-            "behind_q": (rows, heads, queries),
-            "ahead_q": (rows, heads, queries),
-            "far_k": (rows, key_heads, keys),
-            "q_positions": (rows, queries),
-            "k_positions": (rows, keys),
-            "q_documents": (rows, queries),
-            "k_documents": (rows, keys),
-            "mask": block,
-            "dense": block,
-            "table": (heads, slice(first, first + count) if self.is_counted else _ALL),
-        }
-        tensors = {name: getattr(self, name) for name in places}
-        for index, lookup in enumerate(self.lookups):
-            used = lookup.rows_between(*self.distance_range(block)) if self.is_counted else _ALL
-            for field, place in lookup.places(rows, heads, queries, keys, used).items():
-                name = _name(index, field)
-                places[name], tensors[name] = place, getattr(lookup, field)
-        return {
-            name: tuple(_ALL if size == 1 else part for size, part in zip(x.shape, place, strict=False))
-            for name, place in places.items()
-            if (x := tensors[name]) is not None
-        }
-
-    def distance_range(self, block: Block) -> tuple[int, int]:
-        """The lowest and the highest in a block of a counted call."""
-        _, _, queries, keys = block
-        return keys.start - (queries.stop - 1) - self.shift, keys.stop - 1 - queries.start - self.shift
+    def key_heads(self, block: Block) -> slice:
+        return slice(block.heads.start // self.group, block.heads.stop // self.group)
 
     def part(self, block: Block) -> "Call":
-        tensors, places = self.tensors(), self.places(block)
-        parts: dict[str, Any] = {name: tensors[name][place] for name, place in places.items()}
-        shift = self.shift + block.queries.start - block.keys.start
-        lookups = []
-        for index, lookup in enumerate(self.lookups):
-            used = _ALL if lookup.table is None else places[_name(index, "table")][1]
-            lookups.append(lookup.with_tensors(_of_lookup(index, parts), lookup.first_distance + (used.start or 0)))
-        first_distance = self.first_distance + self._first_column(block)
-        return self.replace(shift=shift, first_distance=first_distance, lookups=tuple(lookups), **parts)
-
-    def tensors(self) -> dict[str, Tensor]:
-        found = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
-        found.update({WEIGHT + name: weight for name, weight in (self.weights or {}).items()})
-        for index, lookup in enumerate(self.lookups):
-            found.update({_name(index, field): x for field, x in lookup.tensors().items()})
-        return found
-
-    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Call":
-        """With these in place of all its own."""
-        named = {name: tensors.get(name) for name in _TENSORS}
-        weights = {name.removeprefix(WEIGHT): x for name, x in tensors.items() if name.startswith(WEIGHT)}
-        lookups = [x.with_tensors(_of_lookup(index, tensors), x.first_distance) for index, x in enumerate(self.lookups)]
-        return self.replace(weights=weights, lookups=tuple(lookups), **named)
-
-    def _first_column(self, block: Block) -> int:
-        """A counted call's table starts at the distance from its last query to its first key."""
-        return self.q.shape[2] - block.queries.stop + block.keys.start if self.is_counted else 0
+        """Its tensors are views of this call's."""
+        of_keys = block.rows, self.key_heads(block), block.keys
+        return self.replace(
+            q=self.q[block[:3]],
+            k=self.k[of_keys],
+            v=self.v[of_keys],
+            positions=self.positions.part(block),
+            mask=self.mask.part(block),
+            terms=tuple(term.part(self, block) for term in self.terms),
+        )
 
 
-def _name(index: int, field: str) -> str:
-    return f"lookup {index} {field}"
-
-
-def _of_lookup(index: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    prefix = _name(index, "")
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-
-
-_FIELDS = tuple(field.name for field in fields(Call))
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor | None = None  # (batch, heads, queries); the lowest finite number for a query that sees no key

@@ -1,6 +1,11 @@
-"""The blocks as an operator that is opaque to `torch.compile`, since their loop would tie a graph to one length."""
+"""The blocks as an operator that is opaque to `torch.compile`, since their loop would tie a graph to one length.
 
-from collections.abc import Iterator, Sequence
+An operator takes only tensors, numbers and strings. So a call crosses as lists of its tensors, integers and floats, and
+an outline in JSON that says where each belongs.
+"""
+
+import json
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,17 +13,13 @@ import torch
 from torch import Tensor
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.attention import blocks, formula, fused, masks, planning, randomness, scores
-from posenc._ops.attention.call import WEIGHT, Call
-from posenc._ops.attention.lookup import Lookup
+from posenc._ops.attention import blocks, masks, plan, randomness, terms
+from posenc._ops.attention.call import Call, Record, Result
+from posenc._ops.attention.gradients import gradients
+from posenc._ops.attention.kernels import flash
 from posenc._ops.torch_compat import autograd_inside_operator, without_autocast
 
-# An operator takes only tensors and scalars. `names` and `wanted` are lists of the tensors' names, a line each.
-_ARGUMENTS = (
-    "Tensor[] tensors, str names, str wanted, "
-    "float? scale, float dropout, bool causal, SymInt? window, bool by_position, SymInt? cap, "
-    "SymInt[]? first_distances, bool[]? of_keys"
-)
+_ARGUMENTS = "Tensor[] tensors, Tensor? seed, SymInt[] integers, float[] floats, str outline, bool[] wanted"
 
 
 def is_worthwhile(call: Call) -> bool:
@@ -26,101 +27,91 @@ def is_worthwhile(call: Call) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     batch, heads, queries, keys = call.shape
-    if statically_known_true(queries <= planning.FEWEST_QUERIES):
+    if statically_known_true(queries <= plan.FEWEST_QUERIES):
         return False
-    return not statically_known_true(batch * heads * queries * keys <= planning.CPU_SCORES)
+    return not statically_known_true(batch * heads * queries * keys <= plan.CPU_SCORES)
 
 
-def serves(call: Call) -> bool:
-    """With positions, the operator calls the formula itself, and so must be able to find it and all its weights."""
-    if call.formula is None or call.k_positions is None:
-        return True
-    return call.formula.handle is not None and not call.formula.hides_weights(call.k_positions, call.dtype)
+def attend(given: Call) -> Result:
+    call = terms.prepared(given)
+    if not all(term.is_recomputable(call) for term in call.terms):
+        return blocks.at_once(given)
+    tensors: list[Tensor] = []
+    integers: list[int] = []
+    floats: list[float] = []
+    outline = _outline(call, tensors, integers, floats)
+    seed = torch.randint(2**62, (1,), device="cpu") if call.is_random else None
+    wanted = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+    return Result(*_forward(tensors, seed, integers, floats, outline, wanted))
 
 
-def attend(call: Call) -> Tensor:
-    if call.is_counted:
-        call = scores.tabulated(call)
-    if call.formula is not None:
-        call = call.replace(weights=call.formula.weights())
-    tensors = call.tensors()
-    if call.formula is not None and call.formula.handle is not None:
-        tensors["handle"] = call.formula.handle
-    if call.formula is not None or call.dropout:
-        tensors["seed"] = torch.randint(2**62, (1,), device="cpu")
-    wanted = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
-    options = call.scale, call.dropout, call.causal, call.window, call.by_position, call.cap
-    lookups = [x.first_distance for x in call.lookups] or None, [x.of_keys for x in call.lookups] or None
-    return _forward(list(tensors.values()), "\n".join(tensors), "\n".join(wanted), *options, *lookups)[0]  # type: ignore[no-any-return]
+def _outline(value: Any, tensors: list[Tensor], integers: list[int], floats: list[float]) -> str:
+    """It appends to the lists. What cannot cross, such as a function, becomes null."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, (Record, tuple)):
+        name = type(value).__name__ if isinstance(value, Record) else "tuple"
+        items = [getattr(value, field) for field in value.__match_args__] if isinstance(value, Record) else value
+        return "[" + ",".join([f'"{name}"'] + [_outline(item, tensors, integers, floats) for item in items]) + "]"
+    kinds: Any = ("tensor", Tensor, tensors), ("integer", int, integers), ("float", float, floats)
+    for name, kind, values in kinds:
+        if isinstance(value, kind):
+            values.append(value)
+            return f'"{name}"'
+    return "null"
+
+
+def _filled(outline: Any, values: dict[str, Iterator[Any]]) -> Any:
+    if isinstance(outline, str):
+        return next(values[outline])
+    if not isinstance(outline, list):
+        return outline
+    name, items = outline[0], [_filled(item, values) for item in outline[1:]]
+    return tuple(items) if name == "tuple" else Record.kinds[name](*items)
+
+
+@contextmanager
+def _rebuilt(
+    tensors: list[Tensor], seed: Tensor | None, integers: list[int], floats: list[float], outline: str, wanted: Any
+) -> Iterator[tuple[list[Tensor], Call, list[bool]]]:
+    """Leaves for the tensors, the call prepared from them, and which of its own tensors need gradients.
+
+    Autograd is usable, autocast is off, and both passes draw the same random numbers.
+    """
+    values = {"tensor": iter(tensors), "integer": iter(integers), "float": iter(floats)}
+    given = _filled(json.loads(outline), values)
+    states = {} if seed is None else randomness.seeded(int(seed), given.q.device)
+    with autograd_inside_operator(), without_autocast(given.q), randomness.drawing_from(states, given.q.device):
+        given = blocks.with_leaves(given, wanted)
+        with torch.set_grad_enabled(any(wanted)):
+            call = blocks.prepared(masks.with_default_positions(given))
+        with torch.no_grad():
+            yield given.tensors(), call, [x.requires_grad for x in call.tensors()]
 
 
 @torch.library.custom_op("posenc::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
-def _forward(tensors: list[Tensor], names: str, wanted: str, *options: Any) -> tuple[Tensor, Tensor]:
-    with _rebuilt(tensors, names, *options) as given, torch.no_grad():
-        call = blocks.prepared(given)
-        needed = _after_preparing(wanted.splitlines(), call)
-        return blocks.forward(call, planning.blocks(call, needed), needed)
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    with _rebuilt(*arguments) as (_, call, wanted):
+        return blocks.forward(call, plan.blocks(call, wanted), wanted)
 
 
 @torch.library.custom_op(
     "posenc::attend_backward",
     mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor grad, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(Tensor out, Tensor lse, Tensor grad, Tensor lse_grad, {_ARGUMENTS}) -> Tensor[]",
 )
-def _backward(
-    out: Tensor, lse: Tensor, grad: Tensor, tensors: list[Tensor], names: str, wanted: str, *options: Any
-) -> list[Tensor]:
-    with _rebuilt(tensors, names, *options) as given:
-        given, leaves = blocks.with_leaves(given, wanted.splitlines())
-        with torch.enable_grad():
-            call = blocks.prepared(given)
-        needed = _after_preparing(list(leaves), call)
-        with torch.no_grad():
-            plan = planning.blocks(call, needed)
-            found = dict(blocks.backward(call, plan, needed, out, lse if fused.serves(call) else None, grad))
-        if call.table is not None and call.table.requires_grad and "table" in found and "table" not in leaves:
-            weights = {name: leaf for name, leaf in leaves.items() if name.startswith(WEIGHT)}
-            gradients = torch.autograd.grad(call.table, list(weights.values()), found["table"], materialize_grads=True)
-            found.update((name, x.clone()) for name, x in zip(weights, gradients, strict=True))
+def _backward(out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Tensor, *arguments: Any) -> list[Tensor]:
+    with _rebuilt(*arguments) as (leaves, call, wanted):
+        result = Result(out, lse) if flash.serves(call) else None
+        grads = Result(grad, lse_grad if call.needs_lse else None)
+        totals = blocks.backward(call, plan.blocks(call, wanted), wanted, result, grads)
+        found = gradients(call.tensors(), leaves, totals)
+    # The results of an operator may not share memory, as those that autograd derives from one total can.
     return [
-        found[name].to(leaf.dtype).contiguous() if name in found else leaf.new_zeros(leaf.shape)
-        for name, leaf in leaves.items()
+        leaf.new_zeros(leaf.shape) if x is None else x.to(leaf.dtype, copy=index > 2).contiguous()
+        for index, (leaf, x) in enumerate(zip(leaves, found, strict=True))
+        if leaf.requires_grad
     ]
-
-
-@contextmanager
-def _rebuilt(
-    tensors: Sequence[Tensor],
-    names: str,
-    scale: float | None,
-    dropout: float,
-    causal: bool,
-    window: int | None,
-    by_position: bool,
-    cap: int | None,
-    first_distances: Sequence[int] | None,
-    of_keys: Sequence[bool] | None,
-) -> Iterator[Call]:
-    """The call, with autograd usable, autocast off, and the same random numbers in both passes."""
-    named = dict(zip(names.splitlines(), tensors, strict=True))
-    q, k, v = (named[name] for name in fused.INPUTS)
-    call = Call(q, k, v, k.shape[2] - q.shape[2], scale, dropout, causal, window, by_position)
-    lookups = tuple(
-        Lookup(q, None, first, flag) for first, flag in zip(first_distances or (), of_keys or (), strict=True)
-    )
-    call = call.replace(first_distance=1 - k.shape[2], lookups=lookups, cap=cap).with_tensors(named)
-    if "handle" in named:
-        call = call.replace(formula=formula.from_handle(named["handle"]))
-    states = randomness.seeded(int(named["seed"]), q.device) if "seed" in named else {}
-    with autograd_inside_operator(), without_autocast(q), randomness.drawing_from(states, q.device):
-        yield masks.counted(call)
-
-
-def _after_preparing(wanted: list[str], call: Call) -> list[str]:
-    """Where a table has taken the place of a formula, it needs a gradient in place of the formula's weights."""
-    if call.formula is not None:
-        return wanted
-    return list(dict.fromkeys("table" if name.startswith(WEIGHT) else name for name in wanted))
 
 
 @_forward.register_fake
@@ -131,22 +122,20 @@ def _forward_shapes(tensors: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
 
 @_backward.register_fake
 def _backward_shapes(
-    out: Tensor, lse: Tensor, grad: Tensor, tensors: list[Tensor], names: str, wanted: str, *_: Any
+    out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Tensor, tensors: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    named = dict(zip(names.splitlines(), tensors, strict=True))
-    return [named[name].new_empty(named[name].shape) for name in wanted.splitlines()]
+    return [x.new_empty(x.shape) for x, is_wanted in zip(tensors, options[-1], strict=True) if is_wanted]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.names, ctx.wanted, *ctx.options = inputs
-    ctx.save_for_backward(*output, *tensors)
+    tensors, seed, *ctx.options = inputs
+    ctx.save_for_backward(*output, seed, *tensors)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    gradients = _backward(out, lse, grad, tensors, ctx.names, ctx.wanted, *ctx.options)
-    found = dict(zip(ctx.wanted.splitlines(), gradients, strict=True))
-    return [found.get(name) for name in ctx.names.splitlines()], None, None, *(None for _ in ctx.options)
+def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Any, ...]:
+    out, lse, seed, *tensors = ctx.saved_tensors
+    found = iter(_backward(out, lse, grad, lse_grad, tensors, seed, *ctx.options))
+    return [next(found) if is_wanted else None for is_wanted in ctx.options[-1]], None, *(None for _ in ctx.options)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

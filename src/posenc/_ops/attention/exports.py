@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from posenc._ops.attention import masks, scores, toeplitz
-from posenc._ops.attention.formula import Bias
+from posenc._ops.attention import masks
+from posenc._ops.attention.terms.formula import BiasFunction
+from posenc._ops.attention.terms.table import matrix
 from posenc._ops.torch_compat import capturing, transformed
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -17,15 +18,15 @@ SMALL_BIAS = 2**16  # pairs of a query and a key
 MOST_DISTANCES = 2**22  # in the table of a score_mod
 
 
-def counted_bias(at: Bias, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`(heads, queries, keys)`."""
+def default_bias(at: BiasFunction, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """At the default positions, `(heads, queries, keys)`."""
     if transformed() or queries == 0:
         index = torch.arange(keys, device=device)
         return at(index - index[keys - queries :, None], dtype)
-    return toeplitz.matrix(at(torch.arange(1 - keys, queries, device=device), dtype), keys)
+    return matrix(at(torch.arange(1 - keys, queries, device=device), dtype), keys)
 
 
-def bias(at: Bias, q_positions: Tensor, k_positions: Tensor, dtype: torch.dtype) -> Tensor:
+def bias(at: BiasFunction, q_positions: Tensor, k_positions: Tensor, dtype: torch.dtype) -> Tensor:
     """`(rows, heads, queries, keys)`."""
     queries, keys = q_positions.shape[1], k_positions.shape[1]
 
@@ -42,12 +43,12 @@ def bias(at: Bias, q_positions: Tensor, k_positions: Tensor, dtype: torch.dtype)
     return out
 
 
-def counted_score_mod(at: Bias, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> ScoreMod:
+def default_score_mod(at: BiasFunction, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> ScoreMod:
     table = at(torch.arange(1 - keys, queries, device=device), dtype)
     return lambda score, batch, head, query, key: score + table[head, key - query + (queries - 1)]
 
 
-def score_mod(at: Bias, q_positions: Tensor, k_positions: Tensor, dtype: torch.dtype) -> ScoreMod:
+def score_mod(at: BiasFunction, q_positions: Tensor, k_positions: Tensor, dtype: torch.dtype) -> ScoreMod:
     """A table where the distances can be listed, since compiled FlexAttention takes only pointwise formulas."""
     q_positions, k_positions = q_positions.clone(), k_positions.clone()  # the table must not go stale
 
@@ -56,7 +57,7 @@ def score_mod(at: Bias, q_positions: Tensor, k_positions: Tensor, dtype: torch.d
 
     is_whole = not q_positions.is_floating_point() and not k_positions.is_floating_point()
     if is_whole and not capturing(k_positions) and q_positions.numel() and k_positions.numel():
-        lowest, highest = scores.distance_range(q_positions, k_positions)
+        lowest, highest = masks.distance_range(q_positions, k_positions)
         if highest - lowest < MOST_DISTANCES:
             table = at(torch.arange(lowest, highest + 1, device=k_positions.device), dtype)
             return lambda score, batch, head, query, key: score + table[head, distance(batch, query, key) - lowest]

@@ -6,22 +6,23 @@ import operator
 import torch
 from torch import Tensor
 
-from posenc._ops.attention.call import Block, Call
+from posenc._ops.attention.call import Block, Call, Positions
 
 
 def allowed(call: Call) -> Tensor | None:
     """With the axes of the scores, or None where every key is."""
-    rules = [] if call.mask is None else [call.mask]
-    if call.q_documents is not None and call.k_documents is not None:
-        rules.append(call.q_documents[:, None, :, None] == call.k_documents[:, None, None])
-    if call.causal:
-        q_places, k_places = call.positions() if call.by_position else call.indices()
+    mask = call.mask
+    rules = [] if mask.allowed is None else [mask.allowed]
+    if mask.q_documents is not None and mask.k_documents is not None:
+        rules.append(mask.q_documents[:, None, :, None] == mask.k_documents[:, None, None])
+    if mask.causal:
+        q_places, k_places = call.position_tensors() if mask.by_position else call.indices()
         rules.append(q_places[:, None, :, None] >= k_places[:, None, None])
-    if call.window is not None:
-        rules.append(distances(*call.positions()).abs()[:, None] < call.window)
-    if call.beyond is not None:
-        apart = distances(*call.positions())[:, None]
-        rules.append(apart <= call.beyond if call.beyond < 0 else apart >= call.beyond)
+    if mask.window is not None:
+        rules.append(distances(*call.position_tensors()).abs()[:, None] < mask.window)
+    if mask.beyond is not None:
+        apart = distances(*call.position_tensors())[:, None]
+        rules.append(apart <= mask.beyond if mask.beyond < 0 else apart >= mask.beyond)
     return functools.reduce(operator.and_, rules) if rules else None
 
 
@@ -30,16 +31,16 @@ def distances(q_positions: Tensor, k_positions: Tensor) -> Tensor:
     return k_positions[:, None] - q_positions[:, :, None]
 
 
-def can_hide_every_key(call: Call) -> bool:
-    has_mask = call.mask is not None or call.dense is not None or call.k_documents is not None
-    return has_mask or call.by_position or call.beyond is not None
+def distance_range(q_positions: Tensor, k_positions: Tensor) -> tuple[int, int]:
+    (q_lowest, q_highest), (k_lowest, k_highest) = q_positions.aminmax(dim=1), k_positions.aminmax(dim=1)
+    return int((k_lowest - q_highest).min()), int((k_highest - q_lowest).max())
 
 
-def counted(call: Call) -> Call:
+def with_default_positions(call: Call) -> Call:
     """Drop positions that only count the keys, with the queries at consecutive keys."""
-    if call.is_counted or not call.is_readable:
+    if call.has_default_positions or not call.is_readable:
         return call
-    q_positions, k_positions = call.positions()
+    q_positions, k_positions = call.position_tensors()
     if q_positions.is_floating_point() or k_positions.is_floating_point():
         return call
     _, _, queries, keys = call.shape
@@ -47,42 +48,48 @@ def counted(call: Call) -> Call:
     shift = int(q_positions[0, 0] - origin[0])
     if not 0 <= shift <= keys - queries:
         return call
-    plain = call.replace(shift=shift, by_position=False, q_positions=None, k_positions=None)
+    plain = call.replace(positions=Positions(shift), mask=call.mask.replace(by_position=False))
     q_indices, k_indices = plain.indices()
     return plain if (k_positions - origin == k_indices).all() and (q_positions - origin == q_indices).all() else call
 
 
 def trimmed(call: Call) -> Call:
-    """Drop the first and last keys where position alone hides them, and then a window that hides nothing."""
+    """Drop the first and last keys where position alone hides them, and then the rules that hide nothing."""
     whole = call.whole()
-    keys = key_span(call.replace(mask=None, q_documents=None, k_documents=None), whole)
+    by_distance = call.with_mask(allowed=None, q_documents=None, k_documents=None) if call.mask.has_tensors else call
+    keys = key_span(by_distance, whole)
     if keys != whole.keys:
         call = call.part(whole._replace(keys=keys))
-    if call.is_counted and call.window is not None:
-        _, _, queries, count = call.shape
-        behind, ahead = call.shift + queries - 1, 0 if call.causal else count - 1 - call.shift
-        if max(behind, ahead) < call.window:
-            return call.replace(window=None)
-    return call
+    if not call.has_default_positions:
+        return call
+    mask, (lowest, highest) = call.mask, call.distance_range()
+    if mask.window is not None and max(-lowest, 0 if mask.causal else highest) < mask.window:
+        mask = mask.replace(window=None)
+    if mask.beyond is not None and (highest <= mask.beyond if mask.beyond < 0 else lowest >= mask.beyond):
+        mask = mask.replace(beyond=None)
+    if mask.causal and highest <= 0:
+        mask = mask.replace(causal=False)
+    return call if mask is call.mask else call.replace(mask=mask)
 
 
 def key_span(call: Call, block: Block) -> slice:
     """A run of at least one key that holds all those that the block's queries may see."""
-    start, stop = 0, call.shape[3]
-    first, last = block.queries.start + call.shift, block.queries.stop - 1 + call.shift
-    if call.is_counted and call.window is not None:
-        start, stop = max(start, first - call.window + 1), min(stop, last + call.window)
-    if call.is_counted and call.beyond is not None and call.beyond < 0:
-        stop = min(stop, last + call.beyond + 1)
-    elif call.is_counted and call.beyond is not None:
-        start = max(start, first + call.beyond)
-    if call.causal and not call.by_position:
+    mask, start, stop = call.mask, 0, call.shape[3]
+    first = block.queries.start + call.positions.shift
+    last = block.queries.stop - 1 + call.positions.shift
+    if call.has_default_positions and mask.window is not None:
+        start, stop = max(start, first - mask.window + 1), min(stop, last + mask.window)
+    if call.has_default_positions and mask.beyond is not None and mask.beyond < 0:
+        stop = min(stop, last + mask.beyond + 1)
+    elif call.has_default_positions and mask.beyond is not None:
+        start = max(start, first + mask.beyond)
+    if mask.causal and not mask.by_position:
         stop = min(stop, last + 1)
     start = min(start, call.shape[3] - 1)
     stop = max(stop, start + 1)
-    if call.is_toeplitz or not call.is_readable:
+    if (call.has_default_positions and not mask.has_tensors) or not call.is_readable:
         return slice(start, stop)
-    rules = _possible_keys(call.part(block._replace(keys=slice(start, stop))))
+    rules = _possible_keys(call.replace(terms=()).part(block._replace(keys=slice(start, stop))))
     if not rules:
         return slice(start, stop)
     found = functools.reduce(operator.and_, rules).any(0).nonzero()
@@ -91,23 +98,25 @@ def key_span(call: Call, block: Block) -> slice:
 
 def _possible_keys(call: Call) -> list[Tensor]:
     """For each rule, `(rows, keys)`: False where it hides a key from every query."""
-    rules = []
-    if call.mask is not None and call.mask.shape[2] == 1:
-        rules.append(call.mask.any(1)[:, 0])
-    if call.q_documents is not None and call.k_documents is not None:
-        lowest, highest = call.q_documents.aminmax(dim=1, keepdim=True)
-        rules.append((call.k_documents >= lowest) & (call.k_documents <= highest))
-    if call.q_positions is not None and call.k_positions is not None:
-        lowest, highest = call.q_positions.detach().aminmax(dim=1, keepdim=True)
-        # Each is negated, so that one query at NaN hides no key from the others.
-        if call.causal and call.by_position:
-            rules.append(~(call.k_positions > highest))
-        if call.window is not None:
-            rules.append(~(lowest - call.k_positions >= call.window) & ~(call.k_positions - highest >= call.window))
-        if call.beyond is not None and call.beyond < 0:
-            rules.append(~(call.k_positions - highest > call.beyond))
-        elif call.beyond is not None:
-            rules.append(~(call.k_positions - lowest < call.beyond))
+    mask, rules = call.mask, []
+    if mask.allowed is not None and mask.allowed.shape[2] == 1:
+        rules.append(mask.allowed.any(1)[:, 0])
+    if mask.q_documents is not None and mask.k_documents is not None:
+        lowest, highest = mask.q_documents.aminmax(dim=1, keepdim=True)
+        rules.append((mask.k_documents >= lowest) & (mask.k_documents <= highest))
+    if call.has_default_positions:
+        return rules
+    q_positions, k_positions = call.position_tensors()
+    lowest, highest = q_positions.detach().aminmax(dim=1, keepdim=True)
+    # Each is negated, so that one query at NaN hides no key from the others.
+    if mask.causal and mask.by_position:
+        rules.append(~(k_positions > highest))
+    if mask.window is not None:
+        rules.append(~(lowest - k_positions >= mask.window) & ~(k_positions - highest >= mask.window))
+    if mask.beyond is not None and mask.beyond < 0:
+        rules.append(~(k_positions - highest > mask.beyond))
+    elif mask.beyond is not None:
+        rules.append(~(k_positions - lowest < mask.beyond))
     return rules
 
 
@@ -118,23 +127,3 @@ def keys_at(q_positions: Tensor, k_positions: Tensor) -> tuple[Tensor, Tensor]:
     wanted = q_positions.to(dtype).expand(rows, -1).contiguous()
     first, end = torch.searchsorted(ordered, wanted), torch.searchsorted(ordered, wanted, right=True)
     return order.gather(1, first.clamp(max=order.shape[1] - 1)), end - first
-
-
-def own_keys(call: Call) -> tuple[Tensor, Tensor]:
-    """For each query, the index of a key at distance 0, `(batch, queries)`, and whether each head may see it."""
-    batch, heads, queries, keys = call.shape
-    if call.by_position:
-        own, count = keys_at(*call.positions())
-        is_seen = count > 0
-    else:
-        index = call.indices()[0]
-        own = index.clamp(0, keys - 1)
-        is_seen = own == index
-    own = own.expand(batch, -1)
-    if call.k_documents is not None:
-        is_seen = is_seen & (call.k_documents.expand(batch, -1).gather(1, own) == call.q_documents)
-    is_seen = is_seen[:, None].expand(batch, heads, queries)
-    if call.mask is not None:
-        index = own[:, None, :, None].expand(batch, heads, queries, 1)
-        is_seen = is_seen & call.mask.expand(call.shape).gather(3, index)[..., 0]
-    return own, is_seen

@@ -3,40 +3,40 @@
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
-from posenc._ops.attention import capped, scores
+from posenc._ops.attention import scores
 from posenc._ops.attention.call import Call
+from posenc._ops.attention.terms.dense import Dense
 from posenc._ops.torch_compat import exporting, jit_tracing, transformed, under_torch_func
 
 
 def attend(call: Call) -> Tensor:
-    if call.cap is not None:
-        return capped.by_matmuls(call)
-    terms = scores.terms(call)
-    call = call.replace(q=terms.in_order(call.q))
+    bias = scores.bias(call, for_sdpa=True)
+    call = call.replace(q=bias.in_order(call.q)) if bias.is_reversed else call
     if under_torch_func() and torch.is_grad_enabled():
         # A transform hides that the bias needs a gradient, so SDPA would choose a kernel that has none for it.
         with sdpa_kernel(SDPBackend.MATH):
-            return terms.result(with_bias(call, terms.bias))
-    return terms.result(with_bias(call, terms.bias))
+            return bias.result(with_bias(call, bias.values))
+    return bias.result(with_bias(call, bias.values))
 
 
 def as_given(call: Call) -> Tensor | None:
     """The result, if SDPA needs no mask or bias beyond what the caller has already made."""
-    if call.has_relative_bias or call.lookups or call.window is not None or call.k_documents is not None:
+    mask, terms = call.mask, call.terms
+    if call.needs_lse or mask.window is not None or mask.k_documents is not None:
         return None
-    if call.cap is not None:
+    if mask.causal and (mask.by_position or jit_tracing()):  # a trace would record one branch for all lengths
         return None
-    if call.causal and (call.by_position or jit_tracing()):  # a trace would record one branch for all lengths
-        return None
-    is_causal = call.causal and call.q.shape[2] != 1
-    if call.mask is not None or call.dense is not None:
-        is_one = call.dense is None or (call.mask is None and not call.dense.requires_grad)
-        return attend(call) if is_one and not is_causal else None
+    is_causal = mask.causal and call.q.shape[2] != 1
+    if terms:
+        is_one_tensor = len(terms) == 1 and isinstance(terms[0], Dense) and not terms[0].bias.requires_grad
+        return attend(call) if is_one_tensor and mask.allowed is None and not is_causal else None
+    if mask.allowed is not None:
+        return None if is_causal else attend(call)
     if not is_causal:
         return with_bias(call, None)
-    if call.shift == 0:
+    if call.positions.shift == 0:
         return with_bias(call, None, is_causal=True)
     if not transformed() and _has_flash_kernel(call):
         from torch.nn.attention.bias import causal_lower_right  # here, because it loads the compiler
@@ -61,23 +61,6 @@ def with_bias(call: Call, bias: Tensor | None, is_causal: bool = False) -> Tenso
     out = scaled_dot_product_attention(q, k, v, bias, call.dropout, is_causal, scale=call.scale, enable_gqa=is_grouped)
     # Export records views that rely on SDPA's strides, which the ONNX converter then changes.
     return out.clone(memory_format=torch.contiguous_format) if exporting() else out
-
-
-def with_positive_scale(call: Call) -> Call:
-    """The causal kernels multiply their −∞ by the scale."""
-    if call.scale is None or call.scale > 0:
-        return call
-    sign = -1 if call.scale else 0
-    return call.mapped(lambda q: q * sign, ("q", "behind_q", "ahead_q")).replace(scale=-call.scale or 1.0)
-
-
-def with_one_width(call: Call) -> Call:
-    """The CPU's fused kernel needs q, k and v equally wide, with adjacent channels. Its fallback keeps every score."""
-    width = max(call.q.shape[3], call.v.shape[3])
-    scale = call.scale if width == call.q.shape[3] else call.factor
-    call = call.mapped(lambda x: x if x.shape[3] == width else pad(x, (0, width - x.shape[3])))
-    call = call.mapped(lambda x: x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format))
-    return call.replace(scale=scale)
 
 
 def _ungrouped(call: Call, bias: Tensor | None, is_causal: bool) -> Tensor:

@@ -1,27 +1,28 @@
-"""Kept biases for small calls, where making the bias would take longer than the attention."""
+"""Cached biases for small calls, where making the bias would take longer than the attention."""
 
 import torch
 from torch import Tensor
 
 from posenc._ops import kept
-from posenc._ops.attention import scores
-from posenc._ops.attention.call import Call
+from posenc._ops.attention import scores, terms
+from posenc._ops.attention.call import Call, Positions
+from posenc._ops.attention.terms.formula import Formula
 from posenc._ops.torch_compat import tracing, unobserved
 
 MOST_QUERIES = 128
 MOST_SCORES = 2**21
 
 
-def bias(call: Call) -> Tensor | None:
+def find(call: Call) -> Tensor | None:
     """For a formula that never changes. The queries are the last of the keys, so a larger bias ends with this one."""
-    q, formula = call.q, call.formula
-    if formula is None or formula.key is None or not call.is_toeplitz or tracing(q):
+    q, formula = call.q, call.terms[0] if len(call.terms) == 1 else None
+    if not isinstance(formula, Formula) or formula.key is None or call.needs_lse or not call.is_toeplitz or tracing(q):
         return None
     _, heads, queries, keys = call.shape
     rows, columns = 1 << (queries - 1).bit_length(), 1 << max(8, (keys - 1).bit_length())
-    if queries > MOST_QUERIES or heads * rows * columns > MOST_SCORES or call.shift != keys - queries:
+    if queries > MOST_QUERIES or heads * rows * columns > MOST_SCORES or call.positions.shift != keys - queries:
         return None
-    key = formula.key, call.causal, call.window, q.dtype, rows
+    key = formula.key, call.mask.causal, call.mask.window, q.dtype, rows
     found = kept.find(key, q)
     if found is None or found.shape[3] < keys:
         size = heads * rows * columns * (call.dtype if q.is_cpu else q.dtype).itemsize
@@ -35,6 +36,6 @@ def bias(call: Call) -> Tensor | None:
 
 def _made(call: Call, queries: int, keys: int) -> Tensor:
     q, k = (call.q.new_empty(1, call.q.shape[1], length, 0) for length in (queries, keys))
-    terms = scores.terms(scores.tabulated(call.replace(q=q, k=k, shift=keys - queries)))
-    assert terms.bias is not None
-    return terms.in_order(terms.bias).contiguous()
+    bias = scores.bias(terms.prepared(call.replace(q=q, k=k, positions=Positions(keys - queries))), for_sdpa=True)
+    assert bias.values is not None
+    return bias.in_order(bias.values).contiguous()

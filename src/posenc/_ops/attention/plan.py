@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from posenc._ops.attention import capped, fused, masks, merging, skipping
+from posenc._ops.attention import coalesce, masks, skip
 from posenc._ops.attention.call import Block, Call
+from posenc._ops.attention.kernels import flash
 
 FEWEST_QUERIES = 16  # in any block; fewer would spend their time reading keys
 CPU_QUERIES = 256
@@ -25,24 +26,21 @@ def is_small(call: Call) -> bool:
         return True
     if call.q.is_cpu:
         return queries <= CPU_QUERIES and batch * heads * queries * keys <= CPU_SCORES
-    rows, step = _block_size(call, bias_needs_grad=True)
+    rows, _, step = _size(call, bias_needs_grad=True)
     return rows >= batch and step >= queries
 
 
 @torch.no_grad()
-def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
+def blocks(call: Call, wanted: Sequence[bool]) -> list[Block]:
     """Last queries first, since those see the most keys, and the rest can reuse their memory.
 
     Args:
-        wanted: the tensors that need gradients. With dropout the plan ignores it, so that checkpointing draws alike.
+        wanted: which of the call's tensors need gradients. With dropout the plan ignores it, so that checkpointing
+            draws alike.
     """
-    if capped.runs_in_pieces(call) and all(name in capped.INPUTS for name in wanted):
-        return [call.whole()]  # each piece has a plan of its own
-    whole, bias_needs_grad = call.whole(), any(name not in fused.INPUTS for name in wanted)
-    rows, step = _block_size(call, bias_needs_grad)
-    heads = call.shape[1]
-    if call.lookups and call.q.is_cpu:
-        rows, heads, step = _size_with_lookups(call)
+    whole, bias_needs_grad = call.whole(), any(wanted[3:])
+    splits_by_head = call.q.is_cpu and any(term.splits_by_head for term in call.terms)
+    rows, heads, step = _size_by_head(call) if splits_by_head else _size(call, bias_needs_grad)
     found = [
         whole._replace(rows=some_rows, heads=some_heads, queries=queries)
         for queries in reversed(_runs(whole.queries, step))
@@ -52,14 +50,14 @@ def blocks(call: Call, wanted: Collection[str]) -> list[Block]:
     found = [block._replace(keys=masks.key_span(call, block)) for block in found]
     if not call.q.is_cpu:
         return _with_few_shapes(found, call.shape[3])
-    if call.lookups:
+    if splits_by_head:
         return found
-    by_head = skipping.by_head(call, found) if skipping.is_worthwhile(call, found) else [[block] for block in found]
-    if call.is_toeplitz and fused.serves(call) and not bias_needs_grad:
-        found = merging.along_queries(by_head)
+    by_head = skip.by_head(call, found) if skip.is_worthwhile(call, found) else [[block] for block in found]
+    if call.is_toeplitz and flash.serves(call) and not bias_needs_grad:
+        found = coalesce.along_queries(by_head)
     else:
         found = [block for heads in by_head for block in heads]
-    return merging.along_heads(found, call.group, has_backward=bool(wanted) and not call.dropout)
+    return coalesce.along_heads(found, call.group, has_backward=any(wanted) and not call.dropout)
 
 
 def tiles(block: Block) -> Iterator[Block]:
@@ -70,37 +68,42 @@ def tiles(block: Block) -> Iterator[Block]:
         yield block._replace(rows=some_rows, keys=some_keys)
 
 
-def _block_size(call: Call, bias_needs_grad: bool) -> tuple[int, int]:
-    """How many rows and queries."""
+def _size(call: Call, bias_needs_grad: bool) -> tuple[int, int, int]:
+    """How many rows, heads and queries. A block has all the heads."""
     batch, heads, queries, keys = call.shape
     if call.q.is_cpu:
-        most, budget, writes_scores = CPU_QUERIES, CPU_SCORES, not fused.serves(call)
+        most, budget, writes_scores = CPU_QUERIES, CPU_SCORES, not flash.serves(call)
         if call.is_toeplitz and not writes_scores:
-            return batch, most
+            return batch, heads, most
     else:
-        most, budget = ACCELERATOR_QUERIES, ACCELERATOR_BYTES // (call.q.element_size() if call.is_toeplitz else 12)
-        writes_scores = bias_needs_grad or bool(call.dropout) or call.q.is_mps or call.q.dtype == torch.float64
+        bytes_per_score = call.q.element_size() if call.is_toeplitz and not call.needs_lse else 12
+        most, budget = ACCELERATOR_QUERIES, ACCELERATOR_BYTES // bytes_per_score
+        is_fused = not (call.dropout or call.needs_lse or call.q.is_mps or call.q.dtype == torch.float64)
+        writes_scores = bias_needs_grad or not is_fused
 
-    writes_scores = writes_scores or call.cap is not None
-    terms = [x for x in (call.mask, call.dense) if x is not None] + [lookup.vectors for lookup in call.lookups]
-    per_token = [x for x in (call.q_positions, call.k_positions, call.q_documents, call.k_documents) if x is not None]
-    is_shared = not writes_scores and all(len(x) == 1 for x in terms + per_token)
-    has_head_biases = call.formula is not None or call.lookups or (call.table is not None and len(call.table) > 1)
-    if not (writes_scores or has_head_biases or any(x.shape[1] > 1 for x in terms)):
-        heads = 1 if call.q.is_cpu else call.group
-    if call.is_counted and call.window is not None:
-        keys = min(keys, most + 2 * call.window)
+    varies_by_row, varies_by_head = (True, True) if writes_scores else _axes_of_bias(call)
+    written_heads = heads if varies_by_head else 1 if call.q.is_cpu else call.group
+    if call.has_default_positions and call.mask.window is not None:
+        keys = min(keys, most + 2 * call.mask.window)
 
-    fitting = max(FEWEST_QUERIES, budget // (heads * keys))
+    fitting = max(FEWEST_QUERIES, budget // (written_heads * keys))
     step = min(most, 1 << (fitting.bit_length() - 1))
-    return batch if is_shared else max(1, budget // (heads * keys * min(step, queries))), step
+    rows = max(1, budget // (written_heads * keys * min(step, queries))) if varies_by_row else batch
+    return rows, heads, step
 
 
-def _size_with_lookups(call: Call) -> tuple[int, int, int]:
-    """How many rows, heads and queries. Each head has its own term, so a block gives up heads before queries."""
-    _, heads, queries, keys = call.shape
-    is_banded = call.causal or call.window is not None or call.k_documents is not None
-    most = CPU_QUERIES * (1 if is_banded else merging.JOINED)
+def _axes_of_bias(call: Call) -> tuple[bool, bool]:
+    """Whether the mask or a term differs from row to row, and from head to head."""
+    sizes = [term.rows_and_heads(call) for term in call.terms]
+    sizes += [(len(x), x.shape[1] if x.ndim == 4 else 1) for x in (*call.mask.tensors(), *call.positions.tensors())]
+    return any(rows > 1 for rows, _ in sizes), any(heads > 1 for _, heads in sizes)
+
+
+def _size_by_head(call: Call) -> tuple[int, int, int]:
+    """The same, where a block drops heads before it drops queries."""
+    (_, heads, queries, keys), mask = call.shape, call.mask
+    is_banded = mask.causal or mask.window is not None or mask.k_documents is not None
+    most = CPU_QUERIES * (1 if is_banded else coalesce.JOINED)
     step = min(queries, most, max(FEWEST_QUERIES, CPU_SCORES // (call.group * keys)))
     groups = max(1, CPU_SCORES // (call.group * step * keys))
     return max(1, groups * call.group // heads), min(heads, groups * call.group), step

@@ -1,0 +1,43 @@
+"""A block by matmuls, which gives the log-sum-exps on any device and under any tracer. It writes the scores out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from posenc._ops.attention import scores
+from posenc._ops.attention.call import Call, Result
+from posenc._ops.torch_compat import transformed
+
+
+def attend(call: Call) -> Result:
+    return weighted_sum(masked_scores(call), call)
+
+
+def masked_scores(call: Call) -> Tensor:
+    """With −∞ at the hidden keys."""
+    found = by_key_head(call.q.to(call.dtype) * call.factor, call.k.to(call.dtype).mT)
+    bias = scores.bias(call)
+    if bias.values is None:
+        return found
+    values = bias.in_order(bias.values)
+    return found + values if values.is_floating_point() else found.masked_fill(~values, -math.inf)
+
+
+def weighted_sum(found: Tensor, call: Call) -> Result:
+    """Of the call's values, by the softmax of these scores."""
+    hidden = found.detach().amax(3, keepdim=True) == -math.inf
+    found = found.masked_fill(hidden, 0)
+    weights = torch.nn.functional.dropout(found.softmax(3), call.dropout)
+    out = by_key_head(weights, call.v.to(call.dtype)).masked_fill(hidden, 0).to(call.q.dtype)
+    if not call.needs_lse:
+        return Result(out)
+    return Result(out, found.logsumexp(3).masked_fill(hidden[..., 0], torch.finfo(call.dtype).min))
+
+
+def by_key_head(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`, where each head of `y` serves a group of those of `x`."""
+    batch, heads, queries, width = x.shape
+    if transformed():  # export cannot prove that merging heads and queries is a view at every length
+        return x @ y.repeat_interleave(heads // y.shape[1], 1)
+    return (x.reshape(batch, y.shape[1], -1, width) @ y).view(batch, heads, queries, -1)
