@@ -74,7 +74,7 @@ test-engines: .venv/developer .engines/installed
 test-gpu:
 	POSENC_TEST_DEVICE=cuda PYTHONPATH=src $(PYTHON) -m pytest -q -rs -m "not (graphs or huge or pretrained)" \
 		tests/test_promises.py tests/test_positions.py \
-		tests/encodings tests/attention tests/lab/test_transformer.py tests/_ops/test_kept.py tests/_ops/test_cuda.py \
+		tests/encodings tests/attention tests/lab/test_transformer.py tests/_ops/test_table_cache.py tests/_ops/test_cuda.py \
 		tests/_ops/test_triton.py
 
 bench-gpu:

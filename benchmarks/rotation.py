@@ -128,6 +128,9 @@ def against_transformers() -> Races:
             q, k = inputs(length, dtype)
             ours = partial(rope.rotate, q, k, offset=1000)
             yield f"{name}, L = {length}", {"posenc": ours, "transformers": transformers(q, k), "copy": copy(q, k)}
+        (q, k), interleaved = inputs(512, dtype), posenc.Rotary(128, layout="interleaved")
+        ours = partial(interleaved.rotate, q, k)
+        yield f"{name}, L = 512, interleaved", {"posenc": ours, "transformers": transformers(q, k), "copy": copy(q, k)}
         (q, k), positions = inputs(1, dtype, batch=16), torch.randint(4000, (16, 1))
         cos, sin = (table.repeat(1, 1, 2) for table in rope.cos_sin(positions, dtype=dtype))
         yield (

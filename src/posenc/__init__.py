@@ -9,7 +9,7 @@ __version__ = "0.3.0"
 _MODULES = ("checks", "compat", "functional", "lab", "migrate", "plot", "positions", "pretrained", "scaling", "testing")
 _HOMES = {
     **dict.fromkeys(("backends", "set_backend", "use_backend"), "posenc._ops.backends"),
-    **dict.fromkeys(("clear_tables", "set_table_limit", "table_bytes"), "posenc._ops.kept"),
+    **dict.fromkeys(("clear_tables", "set_table_limit", "table_bytes"), "posenc._ops.table_cache"),
     **dict.fromkeys(("attach", "audit", "detach", "replace"), "posenc.migrate"),
 }
 
@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from posenc import checks, compat, functional, positions, scaling
     from posenc import lab as lab
     from posenc._ops.backends import backends, set_backend, use_backend
-    from posenc._ops.kept import clear_tables, set_table_limit, table_bytes
+    from posenc._ops.table_cache import clear_tables, set_table_limit, table_bytes
     from posenc.encodings import *
     from posenc.migrate import attach, audit, detach, replace
 else:

@@ -48,7 +48,7 @@ def test_a_mode_that_only_watches_is_not_tracing_and_can_be_hidden_from():
     seen = []
 
     def look(x):
-        seen.append((torch_compat.watched(), torch_compat.tracing(x)))
+        seen.append((torch_compat.in_dispatch_mode(), torch_compat.tracing(x)))
         with torch_compat.unobserved():
             return x @ x.T
 

@@ -31,7 +31,7 @@ class Angles(NamedTuple):
     positions: Tensor | None  # (rows or 1, seq, axes), int64, float32 or float64; None is 0, 1, 2, … on one axis
     offset: int
     gain: float  # multiplies the sines and cosines
-    formula: bytes | None = None  # the same for equal turns, so it is the key of whatever is kept for them
+    formula: bytes | None = None  # the same for equal turns, so it is the key of whatever is cached for them
     recurs: bool = True  # False where the turns change with the length, so that a table of them would serve once
 
     def part(self, first: int, count: int) -> "Angles":
@@ -45,9 +45,6 @@ class Tables(NamedTuple):
 
     cos: Tensor
     sin: Tensor
-
-    def part(self, first: int, count: int) -> "Tables":
-        return Tables(self.cos.narrow(1, first, count), self.sin.narrow(1, first, count))
 
 
 Source = Angles | Tables
@@ -83,6 +80,10 @@ def to_frequencies(turns: Tensor, dtype: torch.dtype) -> Tensor:
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_fractional(angles: Angles) -> bool:
+    return angles.positions is not None and angles.positions.is_floating_point()
 
 
 def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:

@@ -4,41 +4,22 @@ import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Literal, NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops.angles import Angles, Source
-from posenc._ops.engines import eager
-from posenc._ops.torch_compat import tracer
+from posenc._ops.angles import Source
+from posenc._ops.engines.base import Engine
+from posenc._ops.engines.eager import EAGER, Functional
+from posenc._ops.engines.native import Kernels, Native
+from posenc._ops.engines.traced import Traced
+from posenc._ops.torch_compat import IN_DISPATCH_MODE, tracer
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
-
-class Engine(Protocol):
-    """Writes into outputs that are not empty. All tensors have adjacent channels; an output may be its own input."""
-
-    def sinusoid(
-        self, x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float
-    ) -> None: ...
-
-    def rotate(
-        self,
-        xs: Sequence[Tensor],
-        outs: Sequence[Tensor],
-        source: Source,
-        interleaved: bool,
-        seq_axis: int,
-        inverse: bool,
-    ) -> None: ...
-
-
-class _Native(Engine, Protocol):
-    DETAIL: str
-
-    def serves(self, x: Tensor) -> bool: ...
+TRACED, FUNCTIONAL = Traced(), Functional()
 
 
 class BackendStatus(NamedTuple):
@@ -99,50 +80,46 @@ def backends() -> list[BackendStatus]:
     for name in _REMEDIES:
         native = _load(name)
         found.append(
-            BackendStatus(name, False, native) if isinstance(native, str) else BackendStatus(name, True, native.DETAIL)
+            BackendStatus(name, False, native)
+            if isinstance(native, str)
+            else BackendStatus(name, True, native.kernels.DETAIL)
         )
     return found
 
 
-def choose(xs: Sequence[Tensor], source: Source) -> Engine | None:
-    """The engine for a call, or None where the expressions in `reference` must serve."""
-    first, second = source[0], source[1]  # turns and positions, or cos and sin
-    obstacle = tracer(*xs) if second is None else tracer(*xs, first, second)
-    if (
-        not obstacle
-        and second is not None
-        and (first.requires_grad or second.requires_grad)
-        and torch.is_grad_enabled()
-    ):
+def choose(x: Tensor, read: Sequence[Tensor] = (), source: Source | None = None) -> Engine:
+    """The one place where a call gets its engine.
+
+    Args:
+        x: a tensor on the call's device.
+        read: those that a kernel would read, beside the angles in `source`.
+    """
+    if source is None or source[1] is None:  # its first two fields are turns and positions, or cos and sin
+        obstacle = tracer(*read)
+    elif (source[0].requires_grad or source[1].requires_grad) and torch.is_grad_enabled():
         obstacle = "a gradient with respect to positions, cos or sin"
+    else:
+        obstacle = tracer(*read, source[0], source[1])
+    if read and obstacle in (None, IN_DISPATCH_MODE) and not (read[0].numel() and read[-1].numel()):
+        return TRACED
+
     if _selected == "auto" or _selected == "reference":
         if obstacle:
-            return None
-        native = _load("cpu") if _selected == "auto" and xs[0].is_cpu else ""
-        return eager if isinstance(native, str) else native
+            return FUNCTIONAL if obstacle == IN_DISPATCH_MODE else TRACED
+        native = _load("cpu", True) if _selected == "auto" and x.is_cpu else None
+        return native if isinstance(native, Native) else EAGER
     if not obstacle:
-        if (native := cast(_Native, _load(_selected))).serves(xs[0]):
-            return native
-        obstacle = f"tensors on {xs[0].device}"
+        if (named := cast(Native, _load(_selected))).kernels.serves(x):
+            return named
+        obstacle = f"tensors on {x.device}"
     raise RuntimeError(f'the {_selected} backend cannot serve {obstacle}; use set_backend("auto")')
 
 
-def is_named() -> bool:
-    """Whether a kernel was chosen by name, so that it must serve every call or refuse it."""
-    return _selected == "cpu" or _selected == "triton"
-
-
-def is_plain_on(x: Tensor) -> bool | None:
-    """Whether plain PyTorch serves this tensor and not the C kernels. None if a kernel was chosen by name."""
-    if _selected == "auto":
-        return not x.is_cpu or isinstance(_load("cpu"), str)
-    return True if _selected == "reference" else None
-
-
 @cache
-def _load(name: str) -> _Native | str:
-    """A native backend, or why there is none."""
+def _load(name: str, is_cached: bool = False) -> Native | str:
+    """A native engine, or why there is none. One that the user named uses no cache, so that it serves every call."""
     try:
-        return cast(_Native, importlib.import_module(f"posenc._ops.engines.{name}"))
+        kernels = cast(Kernels, importlib.import_module(f"posenc._ops.engines.{name}"))
     except ImportError as error:
         return f"{error}; {_REMEDIES[name]}"
+    return Native(kernels, name if is_cached else None)

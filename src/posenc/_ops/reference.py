@@ -1,10 +1,34 @@
 """The sinusoid and the rotation as plain expressions: what the kernels must equal, and what tracers see."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from posenc._ops.angles import Angles, Source, Tables, radians, working_dtype
-from posenc._ops.torch_compat import autocasting
+from posenc._ops.angles import RADIANS_PER_PHASE, Angles, Source, Tables, is_fractional, phases, radians, working_dtype
+from posenc._ops.torch_compat import autocasting, without_autocast
+
+QUARTER_TURN = 2**62
+
+#: For each layout, its blocks of channels in order. The members of a block take turns.
+_BLOCKS = {
+    "interleaved": (("sin", "cos"),),
+    "sin_cos": (("sin",), ("cos",)),
+    "cos_sin": (("cos",), ("sin",)),
+    "complex": (("cos", "sin"),),
+    # A rotation is x · (the first half of these) + (x with each pair swapped) · (the second half).
+    "rotate_half": (("cos",), ("cos",), ("-sin",), ("sin",)),
+    "rotate_interleaved": (("cos", "cos"), ("-sin", "sin")),
+}
+
+
+class Channels(NamedTuple):
+    """What a row of waves holds. An odd width drops the last channel, or ends on a zero where the pairs fall short."""
+
+    layout: str
+    width: int
+    dtype: torch.dtype
 
 
 def cos_sin(source: Source, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -26,25 +50,42 @@ def align(values: Tensor, ndim: int, seq_axis: int) -> Tensor:
     return values[(slice(None),) + (None,) * (seq_axis - 1) + (slice(None),) + (None,) * (ndim - 2 - seq_axis)]
 
 
-def split_pairs(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """Views of the first and second members of the pairs of channels."""
-    if interleaved:
-        return x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-    return x[..., :pairs], x[..., pairs : 2 * pairs]
+def arranged(cos: Tensor, sin: Tensor, width: int, layout: str) -> Tensor:
+    """Put values that are given for each pair in the order of the channels."""
+    parts = {"cos": cos, "sin": sin, "-sin": -sin}
+    blocks = [_interleaved([parts[name] for name in block]) for block in _BLOCKS[layout]]
+    row = blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
+    return row if row.shape[-1] == width else pad(row, (0, width - row.shape[-1]))
 
 
-def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
-    if not interleaved:
-        return torch.cat((first, second), -1)
+def _interleaved(parts: list[Tensor]) -> Tensor:
     # Not flatten, which autograd's batched gradients cannot do.
-    return torch.stack((first, second), -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
+    return torch.stack(parts, -1).reshape(*parts[0].shape[:-1], len(parts) * parts[0].shape[-1])
 
 
-def sinusoid(angles: Angles, length: int, dim: int, layout: str, dtype: torch.dtype) -> Tensor:
-    """(rows or 1, length, dim). An odd width drops the last channel, or ends on a zero where the pairs fall short."""
-    cos, sin = cos_sin(angles, length, dtype)
-    waves = join_pairs(cos, sin, False) if layout == "cos_sin" else join_pairs(sin, cos, layout == "interleaved")
-    return waves if waves.shape[-1] == dim else torch.nn.functional.pad(waves, (0, dim - waves.shape[-1]))
+def turns_by_channel(turns: Tensor, width: int, layout: str) -> Tensor:
+    """`(rows or 1, axes + 1, width)`: each channel's turns on each axis, and then its shift.
+
+    A cosine is the sine of a quarter turn more, and a negative sine that of the negative frequency. So a whole row is
+    one `sin`, and nothing has to be interleaved afterwards.
+    """
+    fine = turns[:, 0]
+    of_cosines, of_sines = (torch.cat((fine, torch.full_like(fine[:, :1], shift)), 1) for shift in (QUARTER_TURN, 0))
+    return arranged(of_cosines, of_sines, width, layout)
+
+
+def sinusoid(angles: Angles, length: int, width: int, layout: str, dtype: torch.dtype) -> Tensor:
+    """`(rows or 1, length, width)`."""
+    if is_fractional(angles):
+        return arranged(*cos_sin(angles, length, dtype), width, layout)
+    return sines(angles, length, turns_by_channel(angles.turns, width, layout), dtype)
+
+
+def sines(angles: Angles, length: int, by_channel: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The same for integer positions, from `turns_by_channel`."""
+    turns, shifts = by_channel.split((by_channel.shape[1] - 1, 1), 1)
+    angle = (phases(angles, length, turns) + shifts).to(dtype) * RADIANS_PER_PHASE
+    return torch.sin(angle, out=out) if angles.gain == 1 else torch.mul(angle.sin(), angles.gain, out=out)
 
 
 def add(x: Tensor, encoding: Tensor, input_scale: float) -> Tensor:
@@ -55,12 +96,21 @@ def add(x: Tensor, encoding: Tensor, input_scale: float) -> Tensor:
     return torch.add(encoding, x.to(working_dtype(x.dtype)), alpha=input_scale).to(x.dtype)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, seq_axis: int) -> Tensor:
-    pairs, wide = cos.shape[-1], x.to(cos.dtype)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, seq_axis: int, skipped: int = 0) -> Tensor:
+    """Turn each pair `(u, v)` into `(u·cos − v·sin, u·sin + v·cos)`."""
+    pairs = cos.shape[-1]
     cos, sin = align(cos, x.ndim, seq_axis), align(sin, x.ndim, seq_axis)
-    u, v = split_pairs(wide, pairs, interleaved)
+    is_whole = 2 * pairs == x.shape[-1]
+    wide = (x if is_whole else x[..., skipped : skipped + 2 * pairs]).to(cos.dtype)
+    u, v = (wide[..., 0::2], wide[..., 1::2]) if interleaved else (wide[..., :pairs], wide[..., pairs:])
     joined = cos.dtype if autocasting() else x.dtype  # rounding first saves Inductor a pass over memory
-    out = join_pairs((u * cos - v * sin).to(joined), (u * sin + v * cos).to(joined), interleaved)
-    if 2 * pairs < x.shape[-1]:
-        out = torch.cat((out, x[..., 2 * pairs :].to(joined)), -1)
-    return out.to(x.dtype)
+    members = [(u * cos - v * sin).to(joined), (u * sin + v * cos).to(joined)]
+    out = (_interleaved(members) if interleaved else torch.cat(members, -1)).to(x.dtype)
+    return out if is_whole else with_other_channels(x, out, skipped)
+
+
+def with_other_channels(x: Tensor, rotated: Tensor, skipped: int) -> Tensor:
+    """Put the channels of `x` that no pair covers around the rotated ones."""
+    parts = x[..., :skipped], rotated, x[..., skipped + rotated.shape[-1] :]
+    with without_autocast(x):
+        return torch.cat([part for part in parts if part.shape[-1]], -1)

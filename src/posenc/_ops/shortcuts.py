@@ -1,4 +1,4 @@
-"""The commonest calls, straight from a kept table. For one token, checking the arguments would double the time.
+"""The commonest small calls, straight from a cached table. For one token, the usual checks would double the time.
 
 Each gives what the full path would, or None to leave the call to it. That covers every wrong argument, since only a
 call that passed the checks has left a table under its key.
@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from posenc._ops import compiled, kept
-from posenc._ops.backends import is_named, is_plain_on
-from posenc._ops.constant import Constant
-from posenc._ops.engines import eager
-from posenc._ops.torch_compat import autocasting, exporting, watched
-from posenc._ops.waves import table_key
+from posenc._ops import table_cache
+from posenc._ops.backends import choose
+from posenc._ops.engines import eager, traced
+from posenc._ops.torch_compat import autocasting, exporting
 
 _ROTATIONS = {"half": "rotate_half", "interleaved": "rotate_interleaved"}
 _WORKING = {
@@ -25,19 +23,18 @@ _WORKING = {
 }
 
 
-def add_sinusoid(
-    x: Any, turns: Constant, layout: str, dim: int, start: int, offset: Any, seq_dim: int
-) -> Tensor | None:
+def add_sinusoid(x: Any, formula: bytes, layout: str, dim: int, start: int, offset: Any, seq_dim: int) -> Tensor | None:
     if type(x) is not Tensor or type(offset) is not int or x.is_nested:
         return None
-    if is_dynamo_compiling():  # each function that it passes through becomes a guard, to be checked at every call
-        if exporting() or x.dtype != torch.float32 or x.ndim < 2 or x.shape[-1] != dim or seq_dim != -2:
+    if (name := choose(x).cache_name) is None:
+        # In a graph, each function that a call passes through becomes a guard, which is checked at every call.
+        if not is_dynamo_compiling() or exporting():
             return None
-        rows = compiled.constant_rows(turns.key, start + offset, x.shape[-2], layout, dim, x.dtype, x.device)
-        return None if rows is None or is_named() else x + rows
-    if watched():
-        return None
-    table = kept.find(table_key(turns.key, layout, dim, x.dtype, 1.0, is_plain_on(x)), x)
+        if x.dtype != torch.float32 or x.ndim < 2 or x.shape[-1] != dim or seq_dim != -2:
+            return None
+        rows = traced.constant_rows(formula, start + offset, x.shape[-2], layout, dim, x.dtype, x.device)
+        return None if rows is None else x + rows
+    table = table_cache.find(table_cache.rows_key(name, formula, layout, dim, x.dtype, 1.0), x)
     shape, first = x.shape, start + offset
     is_sequence_first = seq_dim == 0 and len(shape) == 3
     if table is None or len(shape) < 2 or shape[-1] != dim or not (seq_dim == -2 or is_sequence_first):
@@ -54,15 +51,9 @@ def rotate(
     xs: Sequence[Any], formula: bytes, pairs: int, gain: float, layout: str, positions: Any, offset: Any, seq_dim: int
 ) -> list[Tensor] | None:
     q, k = xs[0], xs[-1]
-    if watched() or type(q) is not Tensor or type(k) is not Tensor or type(offset) is not int or not is_plain_on(q):
+    if type(q) is not Tensor or type(k) is not Tensor or type(offset) is not int or q.is_nested or k.is_nested:
         return None
-    if (
-        seq_dim != -2
-        or q.is_nested
-        or k.is_nested
-        or not 0 < q.numel() <= eager.FEW_ELEMENTS
-        or layout not in _ROTATIONS
-    ):
+    if choose(q) is not eager.EAGER or seq_dim != -2 or layout not in _ROTATIONS or q.numel() > eager.FEW_ELEMENTS:
         return None
     if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
         return None
@@ -74,8 +65,8 @@ def rotate(
         return None
     if dtype != k.dtype or dtype not in _WORKING or q.device != k.device:
         return None
-    table = kept.find(table_key(formula, _ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain, True), q)
-    if table is None:
+    key = table_cache.rows_key(eager.EAGER.cache_name, formula, _ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain)
+    if (table := table_cache.find(key, q)) is None:
         return None
     if positions is None:
         if offset < 0 or offset + length > table.shape[0]:
@@ -91,7 +82,7 @@ def rotate(
             return None
     factors, interleaved = rows.split_with_sizes((2 * pairs, 2 * pairs), -1), layout == "interleaved"
     if dtype == table.dtype or q is k or length > 1 or autocasting():
-        return eager.rotated(xs, factors, interleaved)
+        return [eager.rotated(x, factors, interleaved) for x in xs]
     # 16 bits take five operations for each tensor, so a decode step joins the two.
-    (both,) = eager.rotated((torch.cat((q, k), 1).float(),), factors, interleaved)
+    both = eager.rotated(torch.cat((q, k), 1).float(), factors, interleaved)
     return [part.type_as(q) for part in both.split_with_sizes((heads, k_shape[1]), 1)]

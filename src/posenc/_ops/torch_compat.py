@@ -19,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 _HAS_OLD_COMPILER = bool(torch.__version__ < "2.8")  # which cannot ask whether a size is static
+#: What `tracer` says of a mode that only watches real tensors, as a FLOP counter does.
+IN_DISPATCH_MODE = "a dispatch mode"
 #: How many of its output, its log-sum-exp and its highest scores the operator of FlexAttention returns.
 FLEX_RESULTS = 2 if torch.__version__ < "2.9" else 3
 
@@ -37,12 +39,14 @@ def tracer(*tensors: Tensor) -> str | None:
         return "torch.compile or torch.export"
     if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode differentiation"
-    if _C._len_torch_dispatch_stack() or _C._is_tracing():
-        return "a dispatch mode or torch.jit.trace"
+    if _C._is_tracing():
+        return "torch.jit.trace"
     for x in tensors:
         if type(x) not in _PLAIN_TYPES or not _C._has_storage(x) or x.is_neg() or x._is_zerotensor():
             return "a tensor subclass, or a tensor whose values are not plainly in memory"
-    return None
+    if not _C._len_torch_dispatch_stack():
+        return None
+    return "a tracing dispatch mode" if any(map(_C._get_dispatch_mode, _TRACING_MODES)) else IN_DISPATCH_MODE
 
 
 def tracing(*tensors: Tensor) -> bool:
@@ -70,9 +74,8 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
-def watched() -> bool:
-    """Whether anything at all looks at the operations that run."""
-    return transformed() or _C._len_torch_dispatch_stack() > 0
+def in_dispatch_mode() -> bool:
+    return not is_compiling() and _C._len_torch_dispatch_stack() > 0
 
 
 def softmax_is_watched() -> bool:

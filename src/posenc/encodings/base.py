@@ -111,19 +111,14 @@ class Encoding(ConvertedModule):
                 "pass that to functional.attend, or make it the `at` of a RelativeBias"
             )
         terms = self.score_terms(q, k, positions, q_positions)
-        options: dict[str, Any] = {
-            "causal": causal,
-            "window": window,
-            "documents": documents,
-            "q_documents": q_documents,
-            "q_positions": q_positions,
-        }
         if self.axes and (terms or q_positions is None):  # they are coordinates, which give no order and no distance
-            positions = None
-            functional.pop_query_coordinates(options)
+            by_order = {"causal": causal, "window": window, "documents": documents, "q_documents": q_documents}
+            functional.pop_query_coordinates({"q_positions": q_positions, **by_order})
+            positions = q_positions = None
         return functional.attend(
-            q, k, v, positions, terms=terms, dense_bias=bias, lookups=lookups, mask=mask,
-            scale=self.default_scale if scale is None else scale, dropout=self.dropout_rate(dropout), **options,
+            q, k, v, positions, terms=terms, dense_bias=bias, lookups=lookups, causal=causal, mask=mask, window=window,
+            documents=documents, q_positions=q_positions, q_documents=q_documents,
+            scale=self.default_scale if scale is None else scale, dropout=self.dropout_rate(dropout),
         )  # fmt: skip
 
     def score_terms(

@@ -65,8 +65,9 @@ class Compose(Encoding):
         return [term for part in self.parts for term in part.score_terms(q, k, positions, q_positions)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
-        part = self._own_attend()
-        return (super() if part is None else part).attend(q, k, v, positions, **options)
+        if (part := self._own_attend()) is not None:
+            return part.attend(q, k, v, positions, **options)
+        return super().attend(q, k, v, positions, **options)
 
     def reset_parameters(self) -> None:
         for part in self.parts:

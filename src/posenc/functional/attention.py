@@ -79,7 +79,7 @@ def attend(
     """
     if bias is not None or dense_bias is not None or lookups or far is not None:
         terms = [*terms, *_as_terms(bias, weights, dense_bias, lookups, far)]
-    has_distances = window is not None or any(_uses_positions(term) for term in terms)
+    has_distances = window is not None or any(map(_uses_positions, terms))
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
     if not is_aligned and mask is None and not terms and isinstance(q, Tensor) and q.is_nested:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
@@ -121,7 +121,7 @@ def attend(
         None if scale is None else checks.number("scale", scale),
         checks.probability("dropout", dropout) if dropout != 0 else 0.0,
     )
-    call, far = _with_terms(call, terms) if terms else (call, None)
+    call.terms, far = _checked_terms(terms, call)
     if far is None:
         return route.attend(call).out
     distance, start = checks.integer("far.distance", far.distance, 1), checks.integer("far.start", far.start, 0)
@@ -156,7 +156,7 @@ def _uses_positions(term: ScoreTerm) -> bool:
     return isinstance(term, Far) or (isinstance(term, Lookup) and term.k_coordinates is None)
 
 
-def _with_terms(call: Call, terms: Sequence[ScoreTerm]) -> tuple[Call, Far | None]:
+def _checked_terms(terms: Sequence[ScoreTerm], call: Call) -> tuple[tuple[Term, ...], Far | None]:
     checked: list[Term] = []
     lookups, far = [], None
     for term in terms:
@@ -174,7 +174,7 @@ def _with_terms(call: Call, terms: Sequence[ScoreTerm]) -> tuple[Call, Far | Non
             far = term
     if lookups:
         checked.append(checked_lookups(lookups, call))
-    return call.replace(terms=tuple(checked)), far
+    return tuple(checked), far
 
 
 def _each(name: str, token: str, values: Tensor, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import kept
+from posenc._ops import table_cache
 from posenc._ops.angles import RADIANS_PER_PHASE, Angles, geometric_turns, to_frequencies, to_turns
 from posenc._ops.constant import Constant
 from posenc._ops.torch_compat import capturing, tracer
@@ -115,7 +115,7 @@ class _ByLength(Frequencies):
         constant = self._at(lengths, remember=not tracer(x))
         turns = constant.on(x.device)
         if x.is_cuda and capturing(x):
-            kept.pin(turns)
+            table_cache.pin(turns)
         recurs = constant is self.turns or (isinstance(self.rule, LongRoPE) and constant is self.just_past)
         return Angles(turns, positions, offset, self.gain, constant.key, recurs)
 

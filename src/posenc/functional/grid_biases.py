@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops import kept
+from posenc._ops import table_cache
 from posenc._ops.angles import working_dtype
 from posenc._ops.torch_compat import all_true, tracing
 from posenc.functional._arguments import check_coordinates
@@ -98,8 +98,7 @@ def grid_bias(
     rows = None
     if coordinates is None and not tracing(table):
         key, size = ("grid bias", tuple(shape), prefix_tokens), 8 * (math.prod(shape) + max(prefix_tokens)) ** 2
-        rows = kept.find(key, table)
-        rows = kept.keep(key, table, size, make) if rows is None else rows
+        rows = table_cache.get(key, table, size, make)
     rows = make() if rows is None else rows
     count, queries, keys = rows.shape
     heads = table.shape[1]

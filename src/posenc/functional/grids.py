@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from posenc import checks
-from posenc._ops import kept, reference
+from posenc._ops import reference, table_cache
 from posenc._ops.angles import working_dtype
-from posenc._ops.backends import is_named, is_plain_on
-from posenc._ops.torch_compat import all_true, tracing
+from posenc._ops.backends import choose
+from posenc._ops.torch_compat import all_true
 from posenc.functional._arguments import Offset, check_coordinates, locate, sequence_axis
 from posenc.functional.sinusoids import Waves, sinusoid, sinusoid_table
 from posenc.functional.tables import add_vectors
@@ -92,12 +92,10 @@ def add_map_sinusoid(
         return found.movedim(-1, 1).contiguous() if channels_first else found
 
     found = None
-    if positions is None and not tracing(x) and x.numel():
+    if positions is None and (name := choose(x, (x,)).cache_name) is not None:
         formulas = tuple((axis, waves.turns.key, waves.layout, waves.dim, waves.start) for axis, waves in blocks)
-        key = formulas, dim, shape, start, channels_first, dtype, is_plain_on(x)
-        found = kept.find(key, x)
-        if found is None and not is_named():
-            found = kept.keep(key, x, shape.numel() * dim * dtype.itemsize, table)
+        key = name, formulas, dim, shape, start, channels_first, dtype
+        found = table_cache.get(key, x, shape.numel() * dim * dtype.itemsize, table)
     return reference.add(x, table() if found is None else found, 1.0)
 
 

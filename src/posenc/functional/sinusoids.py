@@ -84,7 +84,7 @@ def add_sinusoid(
 ) -> Tensor:
     """`x * input_scale + PE(positions + offset)` in one pass. See `Sinusoidal`."""
     if positions is None and input_scale == 1:
-        found = shortcuts.add_sinusoid(x, waves.turns, waves.layout, waves.dim, waves.start, offset, seq_dim)
+        found = shortcuts.add_sinusoid(x, waves.turns.key, waves.layout, waves.dim, waves.start, offset, seq_dim)
         if found is not None:
             return found
     seq_axis = sequence_axis(x, seq_dim)

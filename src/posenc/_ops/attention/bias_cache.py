@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from posenc._ops import kept
+from posenc._ops import table_cache
 from posenc._ops.attention import scores, terms
 from posenc._ops.attention.call import Call, Positions
 from posenc._ops.attention.terms.formula import Formula
@@ -23,10 +23,10 @@ def find(call: Call) -> Tensor | None:
     if queries > MOST_QUERIES or heads * rows * columns > MOST_SCORES or call.positions.shift != keys - queries:
         return None
     key = formula.key, call.mask.causal, call.mask.window, q.dtype, rows
-    found = kept.find(key, q)
+    found = table_cache.find(key, q)
     if found is None or found.shape[3] < keys:
         size = heads * rows * columns * (call.dtype if q.is_cpu else q.dtype).itemsize
-        found = kept.keep(key, q, size, lambda: _made(call, rows, columns))
+        found = table_cache.store(key, q, size, lambda: _made(call, rows, columns))
     if found is None:
         with unobserved():
             found = _made(call, queries, keys)

@@ -34,7 +34,10 @@ def sliced(x: Any, *spans: slice) -> Any:
 
 
 class Record:
-    """A frozen dataclass whose tensors can be listed and replaced, with those of the records and tuples in it."""
+    """A dataclass whose tensors can be listed and replaced, with those of the records and tuples in it.
+
+    None is changed once it has been passed on. They are not frozen, which would add a fifth to a short decode step.
+    """
 
     __match_args__: ClassVar[tuple[str, ...]]  # the names of the fields, which `dataclass` sets
     kinds: ClassVar[dict[str, type]] = {}  # by name, for the operator of a compiled graph to rebuild them
@@ -76,7 +79,7 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class Term(Record):
-    """Something that is added to the scores. A new kind is a frozen dataclass that defines `part` and `values`.
+    """Something that is added to the scores. A new kind is a dataclass that defines `part` and `values`.
 
     Autograd finds the gradients of its tensors, and `torch.compile` passes on its tensors and numbers.
     """
@@ -108,6 +111,10 @@ class Term(Record):
         """An equal term, with the work done that every block would repeat."""
         return self
 
+    def inputs(self) -> list[Tensor]:
+        """Every tensor that `values` reads."""
+        return self.tensors()
+
     def is_recomputable(self, call: "Call") -> bool:
         """Whether the backward pass can compute it again from its tensors. If not, the call is not divided."""
         return True
@@ -117,7 +124,7 @@ class Term(Record):
         return call.q.shape[0], call.q.shape[1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Positions(Record):
     """Without tensors these are the default positions: key `j` stands at `j`, and query `i` at `i + shift`."""
 
@@ -132,7 +139,7 @@ class Positions(Record):
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mask(Record):
     """A query sees the keys that pass every one of these rules."""
 
@@ -158,7 +165,7 @@ class Mask(Record):
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call(Record):
     """`softmax(q·kᵀ · scale + terms) · v`, over the keys that the mask allows."""
 
@@ -180,8 +187,8 @@ class Call(Record):
 
     @property
     def is_empty(self) -> bool:
-        batch, _, queries, keys = self.shape
-        return batch == 0 or queries == 0 or keys == 0
+        shape = self.q.shape
+        return shape[0] == 0 or shape[2] == 0 or self.k.shape[2] == 0
 
     @property
     def group(self) -> int:

@@ -32,8 +32,8 @@ def is_worthwhile(call: Call) -> bool:
     return not statically_known_true(batch * heads * queries * keys <= plan.CPU_SCORES)
 
 
-def attend(given: Call) -> Result:
-    call = terms.prepared(given)
+def attend(call: Call) -> Result:
+    given, call = call, terms.prepared(call)
     if not all(term.is_recomputable(call) for term in call.terms):
         return blocks.at_once(given)
     tensors: list[Tensor] = []

@@ -73,6 +73,7 @@ def _small(call: Call) -> Result:
 
 def _zeros(call: Call) -> Tensor:
     """They depend on every input, since DDP waits for the gradient of each weight."""
-    inputs = [x for x in call.tensors() + [term.values(call) for term in call.terms] if x.is_floating_point()]
+    read = [x for term in call.terms for x in term.inputs()]
+    inputs = [x for x in (call.q, call.k, call.v, *call.positions.tensors(), *read) if x.is_floating_point()]
     nothing = torch.stack([x[None][:0].sum().to(call.q.dtype) for x in inputs]).sum()
     return nothing.expand(*call.shape[:3], call.v.shape[3]).clone()

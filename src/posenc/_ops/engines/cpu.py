@@ -1,4 +1,4 @@
-"""The C kernels, behind the same two functions as `eager`."""
+"""The C kernels, as the `Kernels` of `native`."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
-"""The reference backend where nothing is tracing: plain PyTorch on kept tables.
+"""The engine for plain PyTorch where nothing traces, on rows from the table cache.
 
-On the CPU, large inputs go a block at a time, so that the temporaries stay small and in cache.
+A rotation is `x · cos + swapped(x) · sin`, with the two members of each pair swapped and the sines signed to match. On
+the CPU, 16-bit input goes a block at a time, so that its float32 copy stays in the processor's cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,143 +9,155 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from posenc._ops import reference, waves
-from posenc._ops.angles import Angles, Source, Tables, working_dtype
-from posenc._ops.waves import Channels
+from posenc._ops import reference, table_cache
+from posenc._ops.angles import Angles, Source, Tables, is_fractional, working_dtype
+from posenc._ops.engines.base import Engine, Pairs
+from posenc._ops.reference import Channels
 
-BLOCK_ELEMENTS = 2**20  # of angles
-CACHED_ELEMENTS = 2**19  # of an input that is widened to float32
+PHASE_ELEMENTS = 2**17  # of 64-bit phases, in a block
+ROW_ELEMENTS = 2**20  # of waves that are not cached, in a block
+INPUT_ELEMENTS = 2**19  # of input that is widened to float32, in a block
 FEW_ELEMENTS = 2**18  # up to here the time goes on launching operations, and not on memory
 ROTATIONS = "rotate_half", "rotate_interleaved"
 
 
-def sinusoid(x: Tensor | None, out: Tensor, angles: Angles, layout: str, seq_axis: int, input_scale: float) -> None:
-    channels = Channels(layout, out.shape[-1], working_dtype(out.dtype))
-    if x is None and out.dtype == channels.dtype:
-        return waves.write(out, angles, channels)
-    for first, count, block in _blocks(angles, out, seq_axis):
-        assert isinstance(block, Angles)
-        target = out if block is angles else out.narrow(seq_axis, first, count)
-        if x is None:
-            target.copy_(waves.computed(block, count, channels))
-            continue
-        given = x if block is angles else x.narrow(seq_axis, first, count)
-        rows = reference.align(waves.rows(block, count, channels, out), out.ndim, seq_axis)
-        torch.add(rows, given, alpha=input_scale, out=target)
+class Eager(Engine):
+    cache_name = "torch"
+
+    def sinusoid(self, angles: Angles, shape: Sequence[int], length: int, channels: Channels) -> Tensor:
+        out = angles.turns.new_empty(shape, dtype=channels.dtype)
+        rows = out.view(-1, length, channels.width)
+        for first, count in _blocks(rows, 1, PHASE_ELEMENTS):
+            _waves(angles.part(first, count), count, channels, rows.narrow(1, first, count))
+        return out
+
+    def add(self, x: Tensor, angles: Angles, channels: Channels, seq_axis: int, input_scale: float) -> Tensor:
+        out, rows_of_angles = torch.empty_like(x), 1 if angles.positions is None else len(angles.positions)
+        step = ROW_ELEMENTS // (rows_of_angles * channels.width) if x.is_cpu else x.shape[seq_axis]
+        for first, count in _runs(x.shape[seq_axis], step):
+            rows = self._rows(angles.part(first, count), count, channels, x, seq_axis)
+            given, target = x.narrow(seq_axis, first, count), out.narrow(seq_axis, first, count)
+            torch.add(rows, given, alpha=input_scale, out=target)
+        return out
+
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
+        x = xs[0]
+        if pairs.interleaved and x.numel() > FEW_ELEMENTS and (x.is_cpu or x.is_cuda):
+            turns = _as_complex(self._rotation_rows(source, "complex", x, pairs.seq_axis))
+            factors: Sequence[Tensor] = [turns.conj() if pairs.inverse else turns]
+        else:
+            factors = self.factors(source, x, pairs)
+        return [_rotated_in_blocks(x, factors, pairs) for x in xs]
+
+    def factors(self, source: Source, x: Tensor, pairs: Pairs) -> Sequence[Tensor]:
+        """Cosines and signed sines, each as wide as the rotated channels."""
+        cos, sin = self._rotation_rows(source, ROTATIONS[pairs.interleaved], x, pairs.seq_axis).chunk(2, -1)
+        return cos, -sin if pairs.inverse else sin
+
+    def _rotation_rows(self, source: Source, layout: str, x: Tensor, seq_axis: int) -> Tensor:
+        width = (2 if layout == "complex" else 4) * source[0].shape[-1]
+        channels, length = Channels(layout, width, working_dtype(x.dtype)), x.shape[seq_axis]
+        if not isinstance(source, Tables):
+            return self._rows(source, length, channels, x, seq_axis)
+        cos, sin = reference.cos_sin(source, length, channels.dtype)
+        return reference.align(reference.arranged(cos, sin, width, layout), x.ndim, seq_axis)
+
+    def _rows(self, angles: Angles, length: int, channels: Channels, x: Tensor, seq_axis: int) -> Tensor:
+        """Aligned with `x`, and not to be written to."""
+        found = table_cache.rows(EAGER, angles, length, channels, x)
+        if found is None:
+            rows = max(len(angles.turns), 1 if angles.positions is None else len(angles.positions))
+            found = self.sinusoid(angles, (rows, length, channels.width), length, channels)
+        return reference.align(found, x.ndim, seq_axis)
 
 
-def factors(source: Source, length: int, interleaved: bool, x: Tensor, seq_axis: int) -> Sequence[Tensor]:
-    """Cosines and signed sines, each as wide as the rotated channels."""
-    return _rows(source, length, ROTATIONS[interleaved], x, seq_axis).chunk(2, -1)
+class Functional(Eager):
+    """The same with nothing overwritten, for a dispatch mode: selective checkpointing may have saved any result."""
+
+    is_differentiable = True
+
+    def sinusoid(self, angles: Angles, shape: Sequence[int], length: int, channels: Channels) -> Tensor:
+        return _waves(angles, length, channels).to(channels.dtype).reshape(shape)
+
+    def add(self, x: Tensor, angles: Angles, channels: Channels, seq_axis: int, input_scale: float) -> Tensor:
+        return reference.add(x, self._rows(angles, x.shape[seq_axis], channels, x, seq_axis), input_scale)
+
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
+        factors = self.factors(source, xs[0], pairs)
+        return [rotated(x, factors, pairs.interleaved, pairs.skipped, may_overwrite=False) for x in xs]
+
+
+EAGER = Eager()
 
 
 def rotated(
-    xs: Sequence[Tensor], factors: Sequence[Tensor], interleaved: bool, is_watched: bool = False
-) -> list[Tensor]:
-    """In the fewest operations, which is what counts for a small input."""
-    cos, sin = factors
-    width, dtype = cos.shape[-1], xs[0].dtype
-    is_whole, is_wide = width == xs[0].shape[-1], dtype == cos.dtype
-    outs = []
-    for x in xs:
-        wide = x if is_wide else x.float()
-        part = wide if is_whole else wide[..., :width]
-        swapped = part.unflatten(-1, (-1, 2)).roll(1, -1).flatten(-2) if interleaved else part.roll(width // 2, -1)
-        # Selective checkpointing may have saved any result that it watched, so then none is overwritten.
-        out = torch.addcmul(part * cos, swapped, sin) if is_watched else (part * cos).addcmul_(swapped, sin)
-        out = out if is_whole else torch.cat((out, wide[..., width:]), -1)
-        outs.append(out if is_wide else out.type_as(x))
-    return outs
-
-
-def rotate(
-    xs: Sequence[Tensor], outs: Sequence[Tensor], source: Source, interleaved: bool, seq_axis: int, inverse: bool
-) -> None:
-    """In the fewest passes over memory."""
-    as_complex = interleaved and all(map(_is_complex_like, (*xs, *outs)))
-    width = 2 * source[0].shape[-1]
-    for first, count, block in _blocks(source, xs[0], seq_axis):
-        if as_complex:
-            turn = _as_complex(_rows(block, count, "complex", xs[0], seq_axis))
-            by = [turn.conj() if inverse else turn]
-        else:
-            cos, sin = factors(block, count, interleaved, xs[0], seq_axis)
-            sines = _members(sin, interleaved)
-            by = [cos, *(sines[::-1] if inverse else sines)]
-        for x, out in zip(xs, outs, strict=True):
-            target = out if block is source else out.narrow(seq_axis, first, count)
-            given = target if out is x else x if block is source else x.narrow(seq_axis, first, count)
-            if width < x.shape[-1]:
-                if out is not x:
-                    target[..., width:] = given[..., width:]
-                given, target = given[..., :width], target[..., :width]
-            is_direct = out is not x and (x.dtype == working_dtype(x.dtype) or not (x.is_cpu or as_complex))
-            for piece in [(given, target, by)] if is_direct else _widened(given, target, by):
-                _turn(*piece, interleaved)
-
-
-def _turn(x: Tensor, out: Tensor, by: Sequence[Tensor], interleaved: bool) -> None:
-    if len(by) == 1:
-        torch.mul(_as_complex(x), by[0], out=_as_complex(out))
-        return
-    cos, sin_u, sin_v = by
-    straight = torch.mul(x, cos, out=out if out.dtype == cos.dtype else None)
-    (u, v), (straight_u, straight_v) = _members(x, interleaved), _members(straight, interleaved)
-    out_u, out_v = (straight_u, straight_v) if straight is out else _members(out, interleaved)
-    torch.addcmul(straight_u, v, sin_u, out=out_u)
-    torch.addcmul(straight_v, u, sin_v, out=out_v)
-
-
-def _members(x: Tensor, interleaved: bool) -> Sequence[Tensor]:
-    """The first and the second members of the pairs."""
-    return x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
-
-
-def _widened(x: Tensor, out: Tensor, tables: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Sequence[Tensor]]]:
-    """Pieces of `x` copied to float32, each with room for its result and its part of the tables.
-
-    The result is then rounded once into `out`, which may be `x`.
-    """
-    tensors = x, out, *(table.expand(*x.shape[:-1], -1) for table in tables)
-    axis = max(range(x.ndim - 1), key=lambda n: (x.shape[n] > 1, x.stride(n)))  # the outermost in memory
-    step = CACHED_ELEMENTS * x.shape[axis] // x.numel() if x.is_cpu else x.shape[axis]
-    wide = result = x.new_empty(0)
-    for piece, target, *parts in zip(*(tensor.split(max(step, 1), axis) for tensor in tensors), strict=True):
-        if step == 0 and x.shape[axis] > 1:
-            yield from _widened(piece, target, parts)
-            continue
-        if wide.shape != piece.shape:
-            wide, result = (torch.empty_like(piece, dtype=working_dtype(x.dtype)) for _ in range(2))
-        yield wide.copy_(piece), result, parts
-        target.copy_(result)
-
-
-def _rows(source: Source, length: int, layout: str, x: Tensor, seq_axis: int) -> Tensor:
-    pairs = source[0].shape[-1]
-    channels = Channels(layout, (2 if layout == "complex" else 4) * pairs, working_dtype(x.dtype))
-    if isinstance(source, Tables):
-        cos, sin = reference.cos_sin(source, length, channels.dtype)
-        rows = waves.arranged({"cos": cos, "sin": sin, "-sin": -sin}, channels)
+    x: Tensor, factors: Sequence[Tensor], interleaved: bool, skipped: int = 0, may_overwrite: bool = True
+) -> Tensor:
+    """By cosines and signed sines, or by one complex factor, which is 3 times as fast for long interleaved input."""
+    width = factors[0].shape[-1] * (2 if len(factors) == 1 else 1)
+    is_whole = width == x.shape[-1]
+    part = x if is_whole else x[..., skipped : skipped + width]
+    if len(factors) == 1:
+        out = torch.view_as_real(_as_complex(part.to(working_dtype(x.dtype))) * factors[0]).flatten(-2)
     else:
-        rows = waves.rows(source, length, channels, x)
-    return reference.align(rows, x.ndim, seq_axis)
+        cos, sin = factors
+        if x.is_cpu and x.dtype != cos.dtype:  # where an operation on mixed dtypes is slow
+            part = part.float()
+        out = part.unflatten(-1, (-1, 2)).roll(1, -1).flatten(-2) if interleaved else part.roll(width // 2, -1)
+        if not may_overwrite:
+            out = torch.addcmul(out * sin, part, cos)
+        elif out.dtype == cos.dtype:
+            out.mul_(sin).addcmul_(part, cos)
+        else:
+            torch.addcmul(out * sin, part, cos, out=out)
+    out = out if out.dtype == x.dtype else out.type_as(x)
+    return out if is_whole else reference.with_other_channels(x, out, skipped)
 
 
-def _is_complex_like(x: Tensor) -> bool:
-    even = all(n % 2 == 0 for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
-    return even and (x.is_cpu or x.is_cuda)
+def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairs: Pairs) -> Tensor:
+    if x.dtype == working_dtype(x.dtype) or not x.is_cpu or x.numel() <= INPUT_ELEMENTS:
+        return rotated(x, factors, pairs.interleaved, pairs.skipped)
+    out, axis = torch.empty_like(x), pairs.seq_axis - x.ndim
+    for block in _blocks(x, axis, INPUT_ELEMENTS):
+        wide, some_factors = x.narrow(axis, *block).float(), [factor.narrow(axis, *block) for factor in factors]
+        out.narrow(axis, *block).copy_(rotated(wide, some_factors, pairs.interleaved, pairs.skipped))
+    return out
 
 
 def _as_complex(x: Tensor) -> Tensor:
+    if x.stride(-1) != 1 or any(n % 2 for n in (x.storage_offset(), *x.stride()[:-1])):
+        x = x.clone(memory_format=torch.contiguous_format)
     return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
 
 
-def _blocks(source: Source, x: Tensor, seq_axis: int) -> Iterator[tuple[int, int, Source]]:
-    """Cut the positions up, so that angles that are not kept take little memory."""
-    length = x.shape[seq_axis]
-    per_token = source.cos if isinstance(source, Tables) else source.positions
-    rows = 1 if per_token is None else len(per_token)
-    step = max(1, BLOCK_ELEMENTS // (rows * x.shape[-1])) if x.is_cpu else length
-    for first in range(0, length, step):
-        count = min(step, length - first)
-        yield first, count, source if count == length else source.part(first, count)
+def _waves(angles: Angles, length: int, channels: Channels, out: Tensor | None = None) -> Tensor:
+    """`reference.sinusoid`, with its turns from the cache."""
+    dtype = working_dtype(channels.dtype)
+    if not is_fractional(angles):
+        return reference.sines(angles, length, _turns_by_channel(angles, channels), dtype, out)
+    found = reference.sinusoid(angles, length, channels.width, channels.layout, dtype)
+    return found if out is None else out.copy_(found)
+
+
+def _turns_by_channel(angles: Angles, channels: Channels) -> Tensor:
+    turns = angles.turns
+
+    def make() -> Tensor:
+        return reference.turns_by_channel(turns, channels.width, channels.layout)
+
+    if angles.formula is None:
+        return make()
+    size = 8 * len(turns) * (turns.shape[2] + 1) * channels.width
+    found = table_cache.get((angles.formula, channels.layout, channels.width), turns, size, make)
+    return make() if found is None else found
+
+
+def _blocks(x: Tensor, axis: int, elements: int) -> Iterator[tuple[int, int]]:
+    """Runs along an axis, each of about so many elements on the CPU."""
+    length = x.shape[axis]
+    return _runs(length, elements * length // x.numel() if x.is_cpu else length)
+
+
+def _runs(length: int, step: int) -> Iterator[tuple[int, int]]:
+    step = max(step, 1)
+    return ((first, min(step, length - first)) for first in range(0, length, step))

@@ -1,4 +1,4 @@
-"""The Triton kernel, behind the same two functions as `eager`."""
+"""The Triton kernel, as the `Kernels` of `native`."""
 
 import math
 import os

@@ -7,7 +7,7 @@ from torch import Tensor
 from posenc._ops.attention.call import Block, Call, Term, sliced
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dense(Term):
     bias: Tensor  # with the axes of the scores
 

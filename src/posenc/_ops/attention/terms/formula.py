@@ -24,7 +24,7 @@ _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Formula(Term):
     at: BiasFunction | None  # None inside the operator of a compiled graph, which finds it by `handle`
     module: nn.Module | None = None  # whose parameters and buffers it reads
@@ -53,8 +53,12 @@ class Formula(Term):
             return Table(self._evaluate(distances, call).contiguous(), span[0])
         if self.weights or not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             return self
-        own = self.listed or () if self.module is None else _named_weights(self.module).values()
-        return self.replace(weights=tuple(own), key=None)
+        return self.replace(weights=tuple(self.inputs()), key=None)
+
+    def inputs(self) -> list[Tensor]:
+        if self.module is None:
+            return self.listed or []
+        return list(_named_weights(self.module).values())
 
     def is_recomputable(self, call: Call) -> bool:
         """Not if it needs a gradient for a tensor that `weights` misses, such as one in a list or a closure."""

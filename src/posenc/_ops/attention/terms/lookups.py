@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.attention.call import Block, Call, Record, Term, sliced
-from posenc._ops.torch_compat import watched
+from posenc._ops.torch_compat import in_dispatch_mode, transformed
 
 RUN = 128  # tokens; a run meets as many more rows of a table as it is long, so long runs waste products
 
@@ -18,7 +18,7 @@ RUN = 128  # tokens; a run meets as many more rows of a table as it is long, so 
 Strip = tuple[slice, list[tuple[slice, Tensor]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class CheckedLookup(Record):
     """A `functional.Lookup` that fits its call, with the scale in its table."""
 
@@ -52,7 +52,7 @@ class CheckedLookup(Record):
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lookups(Term):
     """All those of a call are one term, so that their sum is written only once."""
 
@@ -64,7 +64,7 @@ class Lookups(Term):
         return Lookups(tuple(lookup.part(call, block) for lookup in self.lookups))
 
     def values(self, call: Call) -> Tensor:
-        if not all(lookup.is_by_index(call) for lookup in self.lookups) or watched():
+        if not all(lookup.is_by_index(call) for lookup in self.lookups) or transformed() or in_dispatch_mode():
             return _gathered(call, self.lookups)
         if torch.is_grad_enabled():
             return _sum(_joined(call, lookup) for lookup in self.lookups)

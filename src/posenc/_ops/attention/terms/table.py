@@ -16,7 +16,7 @@ from posenc._ops.attention import masks
 from posenc._ops.attention.call import Block, Call, Mask, Term, sliced
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table(Term):
     table: Tensor  # (1 or heads, distances); at the default positions, exactly those of the call
     first_distance: int  # that of the first column

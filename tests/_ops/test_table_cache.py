@@ -1,4 +1,4 @@
-"""Nothing but the clock can tell that a table is kept."""
+"""Caching never changes a result."""
 
 import copy
 import multiprocessing
@@ -14,7 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import posenc
 from posenc import scaling
-from posenc._ops import compiled, kept, torch_compat
+from posenc._ops import table_cache, torch_compat
+from posenc._ops.engines import traced
 from tests import oracle
 from tests.oracle import close
 from tests.processes import needs_compile_told_from_export
@@ -66,7 +67,7 @@ def calls(name, dtype=torch.float32):
 
 @every_module
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_a_kept_table_gives_the_bits_that_would_be_computed(name, dtype, plain):
+def test_a_cached_table_gives_the_bits_that_would_be_computed(name, dtype, plain):
     pe, cases = MODULES[name](), list(calls(name, dtype))
     results = [[run(pe, x, *positions, **options) for x, positions, options in cases] for _ in range(2)]
     posenc.set_table_limit(0)
@@ -93,7 +94,7 @@ def test_equal_modules_share_a_table_and_others_do_not(device):
 
 
 @every_module
-def test_wrong_input_is_still_refused_once_a_table_is_kept(name, plain):
+def test_wrong_input_is_still_refused_once_a_table_is_cached(name, plain):
     pe, x = MODULES[name](), torch.randn(2, 2, 1, 32)
     run(pe, x)
     for wrong, options in ((x[..., :1], {}), (x.long(), {}), (x, {"offset": 1.5}), (x, {"offset": True})):
@@ -132,8 +133,8 @@ def test_tables_and_angles_that_a_module_returns_are_the_callers_own(plain):
 def test_the_bound_holds_and_tables_in_use_are_not_pushed_out(monkeypatch):
     x, modules = torch.zeros(256, 64), [posenc.Sinusoidal(64, base=100 + n) for n in range(5)]
     posenc.set_table_limit(3 * x.nbytes)
-    made, keep = [], kept.keep
-    monkeypatch.setattr(kept, "keep", lambda key, x, size, make: keep(key, x, size, lambda: made.append(key) or make()))
+    made, store = [], table_cache.store
+    monkeypatch.setattr(table_cache, "store", lambda *given: store(*given[:3], lambda: made.append(1) or given[3]()))
     for _ in range(4):
         for pe in modules[:4]:
             close(pe(x), pe.table(256), 5e-7)
@@ -150,9 +151,9 @@ def test_the_bound_holds_and_tables_in_use_are_not_pushed_out(monkeypatch):
 
 def test_the_number_of_tables_is_bounded():
     pe = posenc.SinusoidalGrid(8)
-    for width in range(1, 3 * kept.MOST_TABLES):
+    for width in range(1, 3 * table_cache.MOST_TABLES):
         pe(torch.zeros(1, 1, width, 8))
-    assert 0 < len(kept._entries) <= kept.MOST_TABLES
+    assert 0 < len(table_cache._entries) <= table_cache.MOST_TABLES
 
 
 def test_threads_that_grow_and_clear_the_tables(plain):
@@ -285,7 +286,7 @@ def test_dynamic_ntk_for_many_rows_is_exact():
 def test_an_old_compiler_is_not_asked_for_static_values(name, monkeypatch):
     """That crashed torch 2.7."""
     monkeypatch.setattr(torch_compat, "_HAS_OLD_COMPILER", True)
-    monkeypatch.delattr(compiled, "constant_rows")
+    monkeypatch.delattr(traced, "constant_rows")
     pe, x = MODULES[name](), torch.randn(2, 5, 32)
     torch.compiler.reset()
     close(torch.compile(pe, fullgraph=True, backend="eager")(x), pe(x), 2e-6)

@@ -1,4 +1,4 @@
-"""Tables kept between calls. A kept table holds the bits that would be computed, so only the clock can tell.
+"""The table cache. A cached table holds the bits that would be computed, so caching never changes a result.
 
 Tables are shared by key among all modules, and never edited. The dict of them is replaced whole, so threads need no
 lock and a fork cannot catch one held. A race may lose a table, which is then made again.
@@ -13,9 +13,13 @@ import torch
 from torch import Tensor
 
 from posenc import checks
+from posenc._ops.angles import Angles
+from posenc._ops.engines.base import Engine
+from posenc._ops.reference import Channels
 from posenc._ops.torch_compat import cuda_stream, unobserved, with_static_address
 
 MOST_TABLES = 64
+FEWEST_ROWS = 256  # of a table of waves; it doubles from there
 
 
 @dataclass(slots=True)
@@ -32,9 +36,9 @@ in_graphs = ModuleType("tables")
 
 
 def set_table_limit(max_bytes: int) -> int:
-    """Bound the memory, over all devices, of the tables kept for speed. It returns the old bound, at first 256 MiB.
+    """Bound the memory, over all devices, of the cached tables. It returns the old bound, at first 256 MiB.
 
-    No result depends on it. With 0 nothing is kept, and every call computes its angles.
+    No result depends on it. With 0 nothing is cached, and every call computes its angles.
 
     Examples:
         >>> before = set_table_limit(0)
@@ -49,7 +53,7 @@ def set_table_limit(max_bytes: int) -> int:
 
 
 def clear_tables() -> None:
-    """Free the kept tables, except those that a CUDA graph reads. A compiled graph that read one recompiles.
+    """Free the cached tables, except those that a CUDA graph reads. A compiled graph that read one recompiles.
 
     Examples:
         >>> clear_tables()
@@ -61,13 +65,52 @@ def clear_tables() -> None:
 
 
 def table_bytes() -> int:
-    """The memory that the kept tables take now.
+    """The memory that the cached tables take now.
 
     Examples:
         >>> table_bytes() <= 2**28
         True
     """
     return sum(entry.table.nbytes for entry in _entries.values()) + _graph_bytes()
+
+
+def rows(engine: Engine, angles: Angles, length: int, channels: Channels, x: Tensor) -> Tensor | None:
+    """The engine's waves from a table of positions 0, 1, 2, …, or None. They are not to be written to.
+
+    The shape is `(length, width)` at the default positions, and else `(rows or 1, length, width)`. Positions on an
+    accelerator are never read back to see if they fit.
+    """
+    _, positions, offset, gain, formula, recurs = angles
+    if engine.cache_name is None or formula is None or not recurs:
+        return None
+    if positions is None:
+        first, end = offset, offset + length
+    elif positions.is_cpu and positions.dtype == torch.int64 and positions.shape[2] == 1:
+        lowest, highest = positions.aminmax()
+        first, end = offset + int(lowest), offset + int(highest) + 1
+    else:
+        return None
+    key = rows_key(engine.cache_name, formula, *channels, gain)
+    table = find(key, x)
+    if first >= 0 and (table is None or table.shape[0] < end):
+        count = max(FEWEST_ROWS, 1 << (end - 1).bit_length())
+        size, from_zero = count * channels.width * channels.dtype.itemsize, angles._replace(positions=None, offset=0)
+        table = store(key, x, size, lambda: engine.sinusoid(from_zero, (count, channels.width), count, channels))
+    if first < 0 or table is None:
+        return None
+    if positions is None:
+        return table[first:end]
+    return torch.embedding(table, (positions + offset if offset else positions).squeeze(2))
+
+
+def rows_key(engine: str, formula: bytes, layout: str, width: int, dtype: torch.dtype, gain: float) -> Hashable:
+    return engine, formula, layout, width, dtype, gain
+
+
+def get(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Tensor | None:
+    """`find`, or else `store`."""
+    found = find(key, x)
+    return store(key, x, size, make) if found is None else found
 
 
 def find(key: Hashable, x: Tensor) -> Tensor | None:
@@ -81,7 +124,7 @@ def find(key: Hashable, x: Tensor) -> Tensor | None:
     return entry.table
 
 
-def keep_for_graphs(key: Hashable, size: int, make: Callable[[], Tensor]) -> str:
+def store_for_graphs(key: Hashable, size: int, make: Callable[[], Tensor]) -> str:
     """The attribute of `in_graphs` that holds this table, or "" if there is no room in half the bound."""
     name = "table_" + hashlib.sha256(repr(key).encode()).hexdigest()
     if not hasattr(in_graphs, name):
@@ -104,11 +147,11 @@ def pin(tensor: Tensor) -> None:
     _captured[id(tensor)] = tensor
 
 
-def keep(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Tensor | None:
-    """Make a table of `size` bytes and keep it, if there is room. It takes the place of any under the same key.
+def store(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Tensor | None:
+    """Make a table of `size` bytes and store it, if there is room. It takes the place of any under the same key.
 
     Room is made by dropping the tables that were not used since room was last wanted. So tables that do not all fit
-    do not push one another out in turn, which would be slower than keeping none.
+    do not push one another out in turn, which would be slower than caching none.
     """
     global _entries
     if size > _limit // 2 or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
