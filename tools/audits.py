@@ -17,7 +17,7 @@ from torch import nn
 import posenc
 from posenc import Additive, Encoding, MultiAxisRotary, RelativeBias, RotaryBase, Sinusoidal, T5Bias, pretrained
 from posenc.migrate import Audit
-from posenc.pretrained.description import describe
+from posenc.pretrained.describe.description import describe
 from tools.families import tiny
 
 AGREES = "agrees"

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from posenc.pretrained import extend
-from posenc.pretrained.engines import ENGINES
+from posenc.pretrained.extension.engines import ENGINES
 from tests.engines import small, worker
 
 pytestmark = pytest.mark.engines

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from posenc.pretrained import evaluate, extend, inspect, load
-from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import tiny
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from posenc.pretrained import extend, extension, load_model
+from posenc.pretrained import extend, load_model
+from posenc.pretrained.extension import plan
 from tests.pretrained import tiny
 
 LONGER = 40
@@ -93,7 +94,7 @@ def test_an_image_model_is_compared_on_one_picture(source, out):
 
 def test_a_default_that_changed_short_input_is_not_written(source, out, monkeypatch):
     tiny.save(source, "llama")
-    monkeypatch.setattr(extension, "default_method", lambda *_: ("yarn", ""))
+    monkeypatch.setattr(plan, "default_method", lambda *_: ("yarn", ""))
     with pytest.raises(ValueError, match="nothing was written, since under yarn the output on 16 tokens differs"):
         extend(source, out, length=LONGER)
     assert not out.exists()

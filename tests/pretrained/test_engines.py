@@ -7,7 +7,8 @@ import transformers
 from torch.testing import assert_close
 
 import posenc
-from posenc.pretrained import engines, extend, inspect, load
+from posenc.pretrained import extend, inspect, load
+from posenc.pretrained.extension import engines
 from tests.pretrained import tiny
 
 LIMIT, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"

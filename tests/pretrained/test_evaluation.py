@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from posenc.pretrained import evaluate, extend, load_model, running
+from posenc.pretrained import evaluate, extend, load_model
+from posenc.pretrained.runtime import running
 from tests.pretrained import tiny
 
 LENGTH = 42  # no multiple of the chunk or of the stride

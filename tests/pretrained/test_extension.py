@@ -10,9 +10,10 @@ from torch.testing import assert_close
 
 import posenc
 from posenc import scaling
-from posenc.pretrained import extend, extension, inspect, load, patch
-from posenc.pretrained.description import describe
-from posenc.pretrained.kinds import Change
+from posenc.pretrained import extend, inspect, load, patch
+from posenc.pretrained.describe import methods
+from posenc.pretrained.describe.description import describe
+from posenc.pretrained.describe.readers import Change
 from tests.pretrained import tiny
 
 LONGER = 40
@@ -38,7 +39,7 @@ def as_longrope(rule):
 
 def plain_method(folder):
     """One that plain transformers loads."""
-    return extension.methods.methods_for(describe(tiny.read(folder)))[0]
+    return methods.methods_for(describe(tiny.read(folder)))[0]
 
 
 def weights(folder):
@@ -328,7 +329,7 @@ def test_the_proof_catches_a_table_that_transformers_passes_over(source, out, mo
 
 def test_the_proof_catches_a_model_that_is_no_longer(source, out, monkeypatch):
     tiny.save(source, "roberta")
-    monkeypatch.setattr(extension.methods, "lengthen", lambda model, config, *_: Change(config))
+    monkeypatch.setattr(methods, "lengthen", lambda model, config, *_: Change(config))
     with pytest.raises(ValueError, match="cannot run the result on 17 tokens"):
         extend(source, out, length=tiny.LENGTH + 1, method="interpolate")
 

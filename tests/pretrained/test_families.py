@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 import posenc
 from posenc.pretrained import from_config, load
-from posenc.pretrained.description import describe
-from posenc.pretrained.kinds import alibi, t5, table
+from posenc.pretrained.describe.description import describe
 from tests.pretrained import tiny
 
 
@@ -122,7 +121,7 @@ def test_what_transformers_ignores_is_ignored_with_a_warning(model_type, changes
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [(name, {}) for name in tiny.of_kind(table)]
+    [(name, {}) for name in tiny.of_kind("table")]
     + [("distilbert", {"sinusoidal_pos_embds": True}), ("roberta", {"pad_token_id": 0})],
 )
 def test_tables(model_type, changes, tmp_path):
@@ -131,7 +130,7 @@ def test_tables(model_type, changes, tmp_path):
         ours, ids = load(tmp_path, part=name or None), tiny.ids(part.length if name != "encoder" else tiny.LENGTH)
         inputs = {"input_features": torch.zeros(1, 4, 24)} if model_type == "whisper" else {"input_ids": ids}
         _, rows = calls(
-            model, part.row.tensor[: -len(".weight")], **inputs, **{"decoder_input_ids": ids} if name else {}
+            model, part.reader.tensor[: -len(".weight")], **inputs, **{"decoder_input_ids": ids} if name else {}
         )
         assert_close(ours.table(part.length), rows.reshape(part.length, -1), atol=1e-6, rtol=0)
         formula = (
@@ -140,7 +139,7 @@ def test_tables(model_type, changes, tmp_path):
         assert isinstance(ours, posenc.Sinusoidal if formula else posenc.Learned)
 
 
-@pytest.mark.parametrize("model_type", tiny.of_kind(alibi))
+@pytest.mark.parametrize("model_type", tiny.of_kind("alibi"))
 def test_alibi(model_type, tmp_path):
     ending, argument = {"bloom": ("0.self_attention", "alibi"), "mpt": ("0.attn", "position_bias")}[model_type]
     options, _ = calls(tiny.save(tmp_path, model_type), ending, input_ids=tiny.ids(tiny.LENGTH))
@@ -150,7 +149,7 @@ def test_alibi(model_type, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
-@pytest.mark.parametrize("model_type", tiny.of_kind(t5))
+@pytest.mark.parametrize("model_type", tiny.of_kind("t5"))
 def test_t5(model_type, part, tmp_path):
     attention = getattr(tiny.save(tmp_path, model_type), part).block[0].layer[0].SelfAttention
     assert torch.equal(load(tmp_path, part=part).bias(30, 30), attention.compute_bias(30, 30)[0])

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from posenc.pretrained import extend, inspect, load
-from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import mock_hub, tiny
 
 TABLE = "transformer.wpe.weight"
@@ -47,10 +47,11 @@ def table(folder):
 
 
 def test_load_fetches_only_the_header_and_the_table(hub, remote):
+    """huggingface_hub reads the first 100 kB to get a header."""
+    save_file({TABLE: table(remote).clone(), "other": torch.zeros(10**6)}, remote / "model.safetensors")
     assert torch.equal(load("owner/model").weight, table(remote))
     assert hub.downloads == {"config.json"}
-    header = 8 + int.from_bytes((remote / "model.safetensors").read_bytes()[:8], "little")
-    assert hub.ranged == header + table(remote).nbytes
+    assert hub.ranged <= 100_001 + 8 + table(remote).nbytes < (remote / "model.safetensors").stat().st_size / 5
 
 
 @pytest.mark.parametrize("honours_range", [True, False])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from posenc.pretrained import extend, inspect
-from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import tiny
 
 LONGER = 40

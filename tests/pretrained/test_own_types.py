@@ -1,33 +1,28 @@
 """A user's own model type, and a new kind of encoding."""
 
-import sys
+from dataclasses import dataclass
 
 import pytest
 
 import posenc
-from posenc.pretrained import extend, families, from_config, inspect, kinds, load, model_types, plots, register_family
+from posenc.pretrained import extend, from_config, inspect, load, model_types, plots, register_family
+from posenc.pretrained.describe import families
+from posenc.pretrained.describe.readers import READERS, ConfigReader, Part
+from posenc.pretrained.source.keys import Key
 from tests.pretrained import tiny
-
-KIND = """
-from dataclasses import dataclass
-
-from posenc import ALiBi
-from posenc.pretrained.keys import Key
-from posenc.pretrained.kinds import Kind, Part
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row(Kind):
+class RampReader(ConfigReader):
     reach: Key
 
     def read(self, config):
         reach = self.reach.read(config)
-        return [Part(row=self, name="", scheme="ramp", encoding=ALiBi(1, slopes=[1 / reach]), length=reach)]
+        return [Part(reader=self, name="", scheme="ramp", encoding=posenc.ALiBi(1, slopes=[1 / reach]), length=reach)]
 
     @classmethod
     def lengthen(cls, parts, request, change):
-        parts[0].row.reach.write(change.config, request.size)
-"""
+        parts[0].reader.reach.write(change.config, request.size)
 
 
 @pytest.fixture(autouse=True)
@@ -70,12 +65,9 @@ def test_bad_registrations(name, options, message):
     assert "mine" not in model_types()
 
 
-def test_a_new_kind_is_one_module_and_a_row(tmp_path, monkeypatch):
-    (tmp_path / "ramp.py").write_text(KIND)
-    monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
-    monkeypatch.setattr(kinds, "_IN_USE", {})
+def test_a_new_kind_is_one_reader_and_a_row(tmp_path, monkeypatch):
+    monkeypatch.setitem(READERS, "ramp", RampReader)
     families._REGISTERED["mine"] = families.family_from({"rows": [{"kind": "ramp", "reach": ["reach", 8]}]})
-    del sys.modules[f"{kinds.__name__}.ramp"]
     tiny.save(source := tmp_path / "source", "llama")
     (source / "config.json").write_text('{"model_type": "mine", "reach": 16}')
 

@@ -7,10 +7,19 @@ import transformers
 from torch.testing import assert_close
 
 import posenc
-from posenc.pretrained import families, patch, register_family, unpatch
+from posenc.pretrained import patch, register_family, unpatch
+from posenc.pretrained.describe import families
 from tests.pretrained import tiny
+from tests.processes import python
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
+UNPICKLE = """
+import sys, torch
+models, ids = torch.load(f"{sys.argv[1]}/models.pt", weights_only=False)
+found = [model(ids)[0] for model in models]
+from posenc.pretrained import unpatch
+torch.save([(x, unpatch(model)(ids)[0]) for x, model in zip(found, models)], f"{sys.argv[1]}/results.pt")
+"""
 
 
 def run(model, length=12, **options):
@@ -90,6 +99,25 @@ def test_gradients_casts_copies_and_saving(tmp_path):
     model.save_pretrained(tmp_path)
     assert torch.equal(run(tiny.reload(tmp_path)), run(twin))
     assert run(model.bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_patched_models_unpickle_in_a_new_process(tmp_path):
+    options = {}, {"scaling": posenc.scaling.Linear(2)}, {"method": "rerope"}, {"method": "window", "length": 99}
+    models = [patch(tiny.build("llama"), **each) for each in options]
+    torch.save((models, tiny.ids(40)), tmp_path / "models.pt")
+    python("-c", UNPICKLE, str(tmp_path))
+    for model, (found, restored) in zip(models, torch.load(tmp_path / "results.pt"), strict=True):
+        assert_close(found, run(model, 40))
+        assert_close(restored, run(unpatch(model), 40))
+
+
+def test_a_method_stays_when_the_attention_implementation_changes():
+    model = patch(tiny.build("llama"), method="rerope")
+    before = run(model, 40)
+    model.set_attn_implementation("eager")
+    assert_close(run(model, 40), before, atol=1e-4, rtol=0)
+    assert (run(unpatch(model), 40) - before).abs().max() > 1e-2
 
 
 def test_compiles_to_one_graph():

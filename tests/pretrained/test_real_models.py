@@ -10,7 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from posenc.pretrained import evaluate, extend, inspect, load, patch, plots
-from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained.source.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.pretrained
 TEXT = topics["specialnames"]

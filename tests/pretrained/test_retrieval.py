@@ -9,8 +9,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from posenc.pretrained import Probe, Rate, Retrieval, evaluate, extend, needles, patch, plots, questions, running
-from posenc.pretrained.recommendation import recommend
+from posenc.pretrained import Probe, Rate, Retrieval, evaluate, extend, patch, plots
+from posenc.pretrained.evaluation import needles, questions
+from posenc.pretrained.evaluation.recommendation import recommend
+from posenc.pretrained.runtime import running
 from tests.pretrained import tiny
 
 WORDS = [*tiny.WORDS[:4], *(f"word{index}" for index in range(200))]
@@ -64,7 +66,7 @@ def copying(monkeypatch):
 
     monkeypatch.setattr(running, "read_in_chunks", recording)
     monkeypatch.setattr(questions, "reader_for", reader_for)
-    monkeypatch.setattr("posenc.pretrained.scoring.patch", noting)
+    monkeypatch.setattr("posenc.pretrained.evaluation.scoring.patch", noting)
 
 
 @pytest.mark.parametrize(

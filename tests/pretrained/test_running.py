@@ -4,8 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from posenc.pretrained import extend, running
-from posenc.pretrained.checkpoint import Checkpoint
+from posenc.pretrained import extend
+from posenc.pretrained.runtime import running
+from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import tiny
 
 

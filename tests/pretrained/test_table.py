@@ -11,8 +11,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from posenc.pretrained import extend, families, inspect, model_types, patch
-from posenc.pretrained.description import describe
+from posenc.pretrained import extend, inspect, model_types, patch
+from posenc.pretrained.describe import families
+from posenc.pretrained.describe.description import describe
 from tools.families import derive, tiny
 from tools.families.subject import Subject
 

@@ -7,7 +7,7 @@ from transformers.models.whisper.modeling_whisper import sinusoids
 
 from posenc import Sinusoidal
 from posenc.pretrained import identify
-from posenc.pretrained.tables import first_untrained
+from posenc.pretrained.describe.tables import first_untrained
 
 PEERS = {
     "whisper": lambda: sinusoids(1500, 64),

@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from posenc.pretrained.families import family
-from posenc.pretrained.kinds import grid, rotary
+from posenc.pretrained.describe.families import family
+from posenc.pretrained.describe.readers import READERS
 
 LENGTH, IMAGE = 16, 16
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", *(f"w{i}" for i in range(26)), "café", "naïve"]
@@ -58,10 +58,10 @@ SETTINGS = {
 
 
 def of_kind(kind):
-    return [name for name in SETTINGS if isinstance(family(name).rows[0], kind.Row)]
+    return [name for name in SETTINGS if isinstance(family(name).rows[0], READERS[kind])]
 
 
-ROTARY, VISION = of_kind(rotary), of_kind(grid)
+ROTARY, VISION = of_kind("rotary"), of_kind("grid")
 CAUSAL = [name for name in SETTINGS if family(name).causal]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 
-from posenc.pretrained import families
+from posenc.pretrained.describe import families
 from tools.families import derive
 from tools.families.tiny import Refusal
 

@@ -4,8 +4,8 @@ import itertools
 import re
 from typing import Any
 
-from posenc.pretrained.keys import is_position_key
-from posenc.pretrained.kinds import row_from
+from posenc.pretrained.describe.readers import reader_from
+from posenc.pretrained.source.keys import is_position_key
 from tools.families import biases, rotation, tables, tiny
 from tools.families.subject import Row, Subject, compact
 from tools.families.tiny import Raw, Refusal
@@ -65,7 +65,7 @@ def _observed(subject: Subject, towers: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _add_switches(subject: Subject, entry: dict[str, Any], towers: tuple[str, ...]) -> None:
-    read = set(_READ_ANYWAY).union(*(row_from(row).keys() for row in entry["rows"]))
+    read = set(_READ_ANYWAY).union(*(reader_from(row).keys() for row in entry["rows"]))
     code = tiny.source_of(subject.model)
     settings = {key: value for key, value in subject.defaults.to_dict().items() if _SWITCH.search(key)}
     variants, entry["harmless"] = [], []

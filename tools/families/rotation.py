@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL
-from posenc.pretrained.kinds.temperature import STRENGTH
+from posenc.pretrained.describe.readers.rotary.spec import FRACTION, ORIGINAL
+from posenc.pretrained.describe.readers.temperature import STRENGTH
+from posenc.pretrained.runtime import rotation
 from tools.families import patches, tiny, tracing
 from tools.families.spellings import Spellings
 from tools.families.subject import Row, Subject
@@ -41,27 +42,29 @@ def derive(subject: Subject) -> list[Row]:
         subject = subject.changed(layer_types=spellings.labels[::-1], num_hidden_layers=len(spellings.labels))
         spellings = Spellings(subject, module)
     rows = spellings.rows()
-    subject, heat = _heated(subject)
-    rows = _placed(subject, rows, heat)
+    subject, temperature = _with_temperature(subject)
+    rows = _placed(subject, rows, temperature)
     if rows[0].get("fraction") == 1 and "fraction" not in rows[0]["unchecked"]:
         try:
-            rows = _placed(subject.changed(**spellings.nested({"rope_type": "default", FRACTION: 0.5})), rows, heat)
+            rows = _placed(
+                subject.changed(**spellings.nested({"rope_type": "default", FRACTION: 0.5})), rows, temperature
+            )
         except Exception:
             rows = [row | {"unchecked": sorted([*row["unchecked"], "fraction"])} for row in rows]
-    if not heat:
+    if not temperature:
         _check_far(subject)
     layers = getattr(subject.model.config, "num_hidden_layers", 0)
     shared = _patching(subject, rows) | {
         "hybrid": len({a.layer for a in subject.level.attentions}) < layers and _has_recurrence(subject)
     }
-    return _with_other_layers(subject, [row | shared for row in rows], heat)
+    return _with_other_layers(subject, [row | shared for row in rows], temperature)
 
 
 def _has_recurrence(subject: Subject) -> bool:
     return any(isinstance(module, torch.nn.Conv1d) for module in subject.model.modules())
 
 
-def _heated(subject: Subject) -> tuple[Subject, Row | None]:
+def _with_temperature(subject: Subject) -> tuple[Subject, Row | None]:
     """The row of its temperature on queries, and a model in which that starts within a few tokens."""
     if getattr(subject.defaults, "attn_temperature_tuning", False):
         row = {"kind": "unrotated", "strength": subject.key("attn_scale"), "period": subject.key("floor_scale")}
@@ -102,11 +105,13 @@ def _attentions(subject: Subject, trace: Trace) -> list[Attention]:
     return [a for a in trace.attentions if not (a.is_level and a.q.shape[-2] != a.k.shape[-2])]
 
 
-def _placed(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
+def _placed(subject: Subject, rows: list[Row], temperature: Row | None) -> list[Row]:
     """The rows with the channels and direction that give every layer's queries and keys."""
     trace = _moved(subject, rows)
-    factors = subject.parts(heat)[0].encoding.factors if heat else None
-    turning = [a for a in _attentions(subject, trace) if not a.is_level and not (heat and _is_only_heated(a, factors))]
+    factors = subject.parts(temperature)[0].encoding.factors if temperature else None
+    turning = [
+        a for a in _attentions(subject, trace) if not a.is_level and not (temperature and _is_only_heated(a, factors))
+    ]
     is_reordered = _reorders(trace)
     types = getattr(subject.model.config, "layer_types", None) or ()
     for layout, channels, direction in itertools.product(("half", "interleaved"), ("first", "last"), (1, -1)):
@@ -122,7 +127,7 @@ def _placed(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
         rotaries = {
             row.get("layer_type"): part.encoding for row in placed for part in subject.parts(row) if part.length
         }
-        own = factors if heat and heat["kind"] == "temperature" else None
+        own = factors if temperature and temperature["kind"] == "temperature" else None
         found = [{label for label, rotary in rotaries.items() if _matches(rotary, a, trace, own)} for a in turning]
         is_typed = all(
             types[a.layer] in labels
@@ -167,22 +172,22 @@ def _check_far(subject: Subject) -> None:
             raise Refusal("it scales its queries by their position in a way of its own")
 
 
-def _with_other_layers(subject: Subject, rows: list[Row], heat: Row | None) -> list[Row]:
+def _with_other_layers(subject: Subject, rows: list[Row], temperature: Row | None) -> list[Row]:
     """Add a row for the layers that do not rotate, and one for a temperature."""
     config = subject.model.config
     attentions = _attentions(subject, _moved(subject, rows))
-    factors = subject.parts(heat)[0].encoding.factors if heat else None
-    still = {a.layer for a in attentions if a.is_level or (heat and _is_only_heated(a, factors))}
+    factors = subject.parts(temperature)[0].encoding.factors if temperature else None
+    still = {a.layer for a in attentions if a.is_level or (temperature and _is_only_heated(a, factors))}
     types = getattr(config, "layer_types", None) or ()
-    if heat and heat["kind"] == "temperature" and not still:
-        return [rows[0] | {"name": "rope"}, heat]
+    if temperature and temperature["kind"] == "temperature" and not still:
+        return [rows[0] | {"name": "rope"}, temperature]
     if not still:
         return rows
     if subject.key("no_rope_layer_interval") and still == {
         i for i, flag in enumerate(config.no_rope_layers) if not flag
     }:
         layers = {"layers": subject.key("num_hidden_layers"), "interval": subject.key("no_rope_layer_interval")}
-        return [rows[0] | {"name": "rope"}, {"kind": "unrotated", "name": "nope"} | (heat or {}) | layers]
+        return [rows[0] | {"name": "rope"}, {"kind": "unrotated", "name": "nope"} | (temperature or {}) | layers]
     names = (
         [{types[a.layer] for a in attentions if (a.layer in still) == is_still} for is_still in (False, True)]
         if types
@@ -206,14 +211,13 @@ def _patching(subject: Subject, rows: list[Row]) -> Row:
     only_one = {name for name, _, _ in subject.level.turnings} == {"apply_rotary_pos_emb"}
     for operands in (2, 1, 0) if only_one else (0,):
         parts = [part for row in rows for part in subject.parts(row | {"operands": operands})]
-        kind = type(parts[0].row)
         try:
-            kind.patch(parts, subject.model, None, None)()
+            rotation.plan([part for part in parts if part.scheme != "none"], subject.model, None, None)()
             after = tracing.trace(subject.model, subject.inputs).attentions
             if all(close(a.q, b.q, 1e-4) and close(a.k, b.k, 1e-4) for a, b in zip(after, before, strict=True)):
                 return {"operands": operands}
         except Exception:
             continue
         finally:
-            kind.unpatch(subject.model)
+            rotation.undo(subject.model)
     return {"patchable": False}

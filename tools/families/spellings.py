@@ -7,10 +7,11 @@ from typing import Any, get_args
 
 import torch
 
-from posenc.pretrained.kinds import row_from
-from posenc.pretrained.kinds.rotary import angles, settings
-from posenc.pretrained.kinds.rotary.spec import FRACTION, ORIGINAL, SECTIONS, AngleFormat
-from posenc.pretrained.kinds.temperature import STRENGTH
+from posenc.pretrained.describe.readers import reader_from
+from posenc.pretrained.describe.readers.rotary import settings
+from posenc.pretrained.describe.readers.rotary.spec import FRACTION, ORIGINAL, SECTIONS, AngleFormat
+from posenc.pretrained.describe.readers.temperature import STRENGTH
+from posenc.pretrained.runtime import angles
 from tools.families import tiny
 from tools.families.subject import Row, Subject
 from tools.families.tiny import Raw, Refusal
@@ -49,7 +50,7 @@ class Spellings:
         """None where transformers fails, and True where we refuse."""
         raw = self.start | changes
         try:
-            (part,) = row_from(row).read(raw)
+            (part,) = reader_from(row).read(raw)
         except (ValueError, TypeError):
             return bool(changes)
         if part.scheme == "none":
@@ -113,7 +114,7 @@ class Spellings:
         for options in self._options(row):
             tried = row | options
             if self.agrees(tried, {}) and all(self.agrees(tried, probe) is not False for probe in probes):
-                row_from(tried).read(saved)
+                reader_from(tried).read(saved)
                 if self.agrees(tried, saved):
                     return tried | self._rules(tried)
         raise Refusal("its frequencies are not those of any rotation that we have")
@@ -199,7 +200,7 @@ class Spellings:
         }
         rules = dict(self._rule_cases(row | found))
         found["short_only"] = self.agrees(row | found, self.nested(rules["longrope"])) is False
-        width = {"head_dim": row_from(row).head_width(self.start)}
+        width = {"head_dim": reader_from(row).head_width(self.start)}
         cases = [self.subject.start | self.nested(rules["yarn"]) | given for given in ({}, width)]
         found["needs_head_dim"] = [self._builds(raw) for raw in cases] == [False, True]
         found["scales_scores"] = (
@@ -216,12 +217,12 @@ class Spellings:
         raws = [self.subject.raw | self.nested(_YARN | extra) for extra in ({}, {"mscale": 2.0, "mscale_all_dim": 2.0})]
         path = self.subject.level.attentions[0].path
         before, after = (getattr(tiny.build(raw, "meta").get_submodule(path), "scaling", None) for raw in raws)
-        if before != after and abs(settings.read(raws[1], row_from(row)).score_factor - after / before) > 1e-6:
+        if before != after and abs(settings.read(raws[1], reader_from(row)).score_factor - after / before) > 1e-6:
             raise Refusal("it scales its scores in a way of its own")
         return before != after
 
     def _rule_cases(self, row: Row) -> Iterator[tuple[str, Raw]]:
-        (part,) = row_from(row).read(self.start)
+        (part,) = reader_from(row).read(self.start)
         pairs = getattr(part.encoding, "rotary_dim", 2) // 2
         factors = {
             "short_factor": torch.linspace(1, 2, pairs).tolist(),
@@ -242,7 +243,7 @@ class Spellings:
             yield "dynamic", {"rope_type": "dynamic", "factor": 1.0, "alpha": 50.0}
 
     def _unchecked(self, row: Row) -> Iterator[str]:
-        width = {"head_dim": row_from(row).head_width(self.start)} if row["needs_head_dim"] else {}
+        width = {"head_dim": reader_from(row).head_width(self.start)} if row["needs_head_dim"] else {}
         cases = list(self._rule_cases(row))
         failing = {name for name, case in cases if not self.agrees(row, self.nested(case) | width)}
         yield from failing

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from posenc.pretrained.kinds import Part, row_from
-from posenc.pretrained.weight_names import names_ending
+from posenc.pretrained.describe.readers import Part, reader_from
+from posenc.pretrained.source.weight_names import names_ending
 from tools.families import tiny, tracing
 from tools.families.tiny import Raw, Refusal
 
@@ -76,7 +76,7 @@ class Subject:
 
     def parts(self, row: Row) -> list[Part]:
         """As `load` would give them, had this model been saved."""
-        kind, state, parts = row_from(row), self.model.state_dict(), []
+        kind, state, parts = reader_from(row), self.model.state_dict(), []
         tensors = {saved: name for name, saved in self.saved.items()}
         for part in kind.read(self.raw):
             names = names_ending(tensors, part.ending) if part.ending else []
@@ -95,9 +95,9 @@ def compact(row: Row) -> Row:
         for name, value in row.items()
         if value is not None or name in ("base_key", "fraction_key", "default_rule")
     }
-    whole = row_from(given)
+    whole = reader_from(given)
     for name in list(given.keys() - {"kind"}):
         with suppress(TypeError):  # the field is required
-            if row_from(shorter := {key: value for key, value in given.items() if key != name}) == whole:
+            if reader_from(shorter := {key: value for key, value in given.items() if key != name}) == whole:
                 given = shorter
     return given

@@ -57,7 +57,7 @@ class Attention:
 
 
 @dataclass
-class Angles:
+class RecordedAngles:
     """One call of a rotary module."""
 
     path: str
@@ -68,7 +68,7 @@ class Angles:
 @dataclass
 class Trace:
     attentions: list[Attention] = field(default_factory=list)
-    angles: list[Angles] = field(default_factory=list)
+    angles: list[RecordedAngles] = field(default_factory=list)
     sums: dict[tuple[str, int], tuple[Tensor, Tensor]] = field(default_factory=dict)  # by module and turn
     turnings: list[tuple[str, Any, Any]] = field(default_factory=list)  # a rotating function, its arguments and result
 
@@ -137,7 +137,9 @@ class _Recorder(TorchFunctionMode):
         def leave(_: Any, arguments: Any, options: Any, output: Any) -> None:
             self.stack.pop()
             if is_rotary(module):
-                self.trace.angles.append(Angles(path, dict(zip(names, arguments, strict=False)) | options, output))
+                self.trace.angles.append(
+                    RecordedAngles(path, dict(zip(names, arguments, strict=False)) | options, output)
+                )
 
         return [
             module.register_forward_pre_hook(enter, with_kwargs=True),

@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 from torch import nn
 
-from posenc.pretrained import families
-from posenc.pretrained.description import describe, describe_as
-from posenc.pretrained.weight_names import names_ending
+from posenc.pretrained.describe import families
+from posenc.pretrained.describe.description import describe, describe_as
+from posenc.pretrained.source.weight_names import names_ending
 from tools.families import leaves, tiny
 from tools.families.tiny import Raw, Refusal
 from tools.families.tracing import POSITIONAL

@@ -3,18 +3,18 @@
 A `model` is a name on the Hugging Face hub, or a folder. Only safetensors are read, and no code of a model's is run.
 """
 
-from posenc.pretrained.engines import Verdict
-from posenc.pretrained.evaluation import Evaluation, Score, evaluate
-from posenc.pretrained.extension import Extension, extend
-from posenc.pretrained.families import model_types, register_family
-from posenc.pretrained.inspection import Finding, Inspection, inspect
-from posenc.pretrained.loading import load_model, register_models
-from posenc.pretrained.needles import Probe, Rate, Retrieval
-from posenc.pretrained.parts import from_config, load
-from posenc.pretrained.patching import patch, unpatch
-from posenc.pretrained.recommendation import Recommendation
-from posenc.pretrained.tables import Identity, identify
-from posenc.pretrained.verification import Difference
+from posenc.pretrained.describe.families import model_types, register_family
+from posenc.pretrained.describe.inspection import Finding, Inspection, inspect
+from posenc.pretrained.describe.parts import from_config, load
+from posenc.pretrained.describe.tables import Identity, identify
+from posenc.pretrained.evaluation.evaluating import Evaluation, Score, evaluate
+from posenc.pretrained.evaluation.needles import Probe, Rate, Retrieval
+from posenc.pretrained.evaluation.recommendation import Recommendation
+from posenc.pretrained.extension.engines import Verdict
+from posenc.pretrained.extension.extending import Extension, extend
+from posenc.pretrained.extension.verify import Difference
+from posenc.pretrained.runtime.loading import load_model, register_models
+from posenc.pretrained.runtime.patching import patch, unpatch
 
 __all__ = [
     "Difference",

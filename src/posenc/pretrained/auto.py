@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import transformers
 
-from posenc.pretrained import record, saving
-from posenc.pretrained.patching import patch
+from posenc.pretrained.runtime import saving
+from posenc.pretrained.runtime.patching import patch
+from posenc.pretrained.source import record
 
 
 class PosencConfig(transformers.PreTrainedConfig):

@@ -10,11 +10,11 @@ from posenc import Additive, GridBias, QueryTemperature, RelativeBias, RotaryBas
 from posenc.plot import grids, relative, tables
 from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart
 from posenc.plot.figures import Axes, Figure, draw
-from posenc.pretrained.capping import REROPE, SELF_EXTEND, WINDOW
-from posenc.pretrained.evaluation import SLIDING, UNCHANGED, Evaluation
-from posenc.pretrained.inspection import Finding, Inspection
-from posenc.pretrained.kinds.rotary.lengthening import SCALINGS
-from posenc.pretrained.needles import Rate
+from posenc.pretrained.describe.inspection import Finding, Inspection
+from posenc.pretrained.describe.readers.rotary.lengthening import SCALINGS
+from posenc.pretrained.evaluation.evaluating import SLIDING, UNCHANGED, Evaluation
+from posenc.pretrained.evaluation.needles import Rate
+from posenc.pretrained.source.capping import REROPE, SELF_EXTEND, WINDOW
 
 #: A method has the same colour in every picture; those of tables share the first ones.
 _COLORS = dict(zip(SCALINGS, COLORS, strict=False))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.torch_compat import tracing
+from posenc._ops.torch_compat import tracing, transformed
 
 AnyRecord = TypeVar("AnyRecord", bound="Record")
 
@@ -31,6 +31,14 @@ def sliced(x: Any, *spans: slice) -> Any:
     if x is None:
         return None
     return x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, spans, strict=False))]
+
+
+def by_key_head(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`, where each head of `y` serves a group of those of `x`."""
+    batch, heads, queries, width = x.shape
+    if transformed():  # export cannot prove that merging heads and queries is a view at every length
+        return x @ y.repeat_interleave(heads // y.shape[1], 1)
+    return (x.reshape(batch, y.shape[1], -1, width) @ y).view(batch, heads, queries, -1)
 
 
 class Record:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.attention import scores
-from posenc._ops.attention.call import Call, Result
-from posenc._ops.torch_compat import transformed
+from posenc._ops.attention.call import Call, Result, by_key_head
 
 
 def attend(call: Call) -> Result:
@@ -33,11 +32,3 @@ def weighted_sum(found: Tensor, call: Call) -> Result:
     if not call.needs_lse:
         return Result(out)
     return Result(out, found.logsumexp(3).masked_fill(hidden[..., 0], torch.finfo(call.dtype).min))
-
-
-def by_key_head(x: Tensor, y: Tensor) -> Tensor:
-    """`x @ y`, where each head of `y` serves a group of those of `x`."""
-    batch, heads, queries, width = x.shape
-    if transformed():  # export cannot prove that merging heads and queries is a view at every length
-        return x @ y.repeat_interleave(heads // y.shape[1], 1)
-    return (x.reshape(batch, y.shape[1], -1, width) @ y).view(batch, heads, queries, -1)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops.attention.call import Block, Call, Term, sliced
-from posenc._ops.attention.kernels.matmuls import by_key_head
+from posenc._ops.attention.call import Block, Call, Term, by_key_head, sliced
 from posenc._ops.attention.terms.dense import Dense
 
 

@@ -1,0 +1,77 @@
+"""Queries and keys rotated by the position of their token, or by its time, height and width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from posenc import Encoding
+from posenc.pretrained.describe.readers.base import EXTRAPOLATE, Change, Part, Request
+from posenc.pretrained.describe.readers.rotary import lengthening, settings
+from posenc.pretrained.describe.readers.rotary.spec import RotarySpec, is_local
+from posenc.pretrained.source.capping import REROPE
+from posenc.pretrained.source.capping import Capping as Capping
+from posenc.pretrained.source.keys import Config, mapping
+from posenc.pretrained.source.keys import Key as Key
+
+_SHOWN = ("head_dim", "rotary_dim", "base", "layout", "scaling", "attention_factor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryReader(RotarySpec):
+    def read(self, config: Config) -> list[Part]:
+        name = self.layer_type or self.name
+        if self.rotary_dim is None and settings.entry(config, self) is None:
+            is_listed = name in mapping("rope_parameters", config.get("rope_parameters") or {name: None})
+            return [Part(reader=self, name=name, scheme="none", encoding=Encoding())] if is_listed else []
+        found = settings.read(config, self)
+        rotary = found.rotary
+        unusual = {"sections": self.sections, "assignment": self.sections}
+        unusual |= {"channels": rotary.channels != "first", "direction": rotary.direction != 1}  # type: ignore[dict-item]
+        remarks = {
+            f"attention also multiplies its scores by {found.score_factor:.5g}": found.score_factor != 1,
+            "only the layers with softmax attention rotate": self.hybrid,
+            "text has the same position on every axis": bool(self.sections),
+            f"the layers with 0 in {self.layer_bases} do not rotate": 0 in (config.get(self.layer_bases or "") or ()),
+            str(self.remark): self.remark is not None,
+        }
+        return [
+            Part(
+                reader=self,
+                name=name,
+                scheme="multi-axis rotary" if self.sections else "rotary",
+                encoding=rotary,
+                shown=(*_SHOWN, *filter(unusual.get, unusual)),
+                unit=self.unit,
+                length=found.length,
+                trained_length=found.trained_length,
+                can_cap=self.patchable and not self._stays_near(name),
+                hard_limit=self.rotary_dim is not None,
+                rule=None if rotary.scaling is None else type(rotary.scaling).__name__,
+                warnings=tuple(found.warnings),
+                remarks=tuple(filter(remarks.get, remarks)),
+            )
+        ]
+
+    def keys(self) -> set[str]:
+        if self.rotary_dim is not None:
+            return super().keys()
+        outer: tuple[str | None, ...] = (
+            self.base_key,
+            self.fraction_key,
+            "rope_scaling" if self.takes_rope_scaling else None,
+        )
+        outer += (self.layer_bases, self.scaled_layers)
+        return super().keys() | {"rope_parameters", *filter(None, outer)}
+
+    def methods(self, part: Part) -> tuple[str, ...]:
+        return lengthening.methods(self, part)
+
+    def default_method(self, part: Part) -> str:
+        return EXTRAPOLATE if part.scheme == "none" or self._stays_near(part.name) else REROPE
+
+    @classmethod
+    def lengthen(cls, parts: Sequence[Part], request: Request, change: Change) -> None:
+        lengthening.lengthen(parts, request, change)
+
+    def _stays_near(self, name: str) -> bool:
+        """Whether a longer input shows the layers of this name no longer distance."""
+        return is_local(name) or self.chunked

@@ -1,0 +1,1 @@
+"""Measuring a causal model's loss and retrieval under each method."""

@@ -1,0 +1,1 @@
+"""Planning, writing and verifying a longer checkpoint."""
