@@ -4,7 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint lint-scripts docs pictures explorer-models families bench
-.PHONY: test-slow test-graphs-sample test-browser test-notebook test-pretrained test-graphs test-huge test-sanitizers test-install test-engines test-gpu bench-gpu
+.PHONY: test-slow test-graphs test-browser test-notebook test-pretrained test-install
+.PHONY: test-sweep test-installs test-huge test-sanitizers test-engines test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -45,14 +46,14 @@ test-browser test-notebook test-pretrained test-huge: test-%: .venv/developer
 	$(BIN)/pytest -q -rs -m $*
 
 test-slow: .venv/developer
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not (graphs or huge or pretrained)"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not (graphs or sweep or huge or pretrained)"
 
 test-graphs: .venv/developer
-	$(BIN)/pytest -q -n 2 --dist worksteal -m graphs
+	$(BIN)/pytest -q -m "graphs and not sweep"
 
-# Inductor takes up to a minute for each scheme, so CI gives it one of each kind.
-test-graphs-sample: .venv/developer
-	$(BIN)/pytest -q -m graphs -k "not test_inductor or sinusoidal-scaled or rotary-dynamic or t5 or shaw"
+# What test-slow and test-graphs do for one scheme of each base class, for all the others.
+test-sweep: .venv/developer
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal -m sweep
 
 # Needs GCC on Linux. Python itself leaks at exit, so leak detection is off.
 test-sanitizers: .venv/developer
@@ -64,6 +65,9 @@ test-sanitizers: .venv/developer
 		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys -m "not huge" tests/_ops/test_cpu.py
 
 test-install: .venv/developer
+	$(BIN)/python -m tests.installs wheel
+
+test-installs: .venv/developer
 	$(BIN)/python -m tests.installs
 
 # Needs Linux, and micromamba for conda-forge's llama.cpp. The engines are installed in .engines.

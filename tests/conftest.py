@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import posenc
+from tests.schemes import SAMPLE, SCHEMES
 
 DEVICE = os.environ.get("POSENC_TEST_DEVICE", "cpu")
 USUAL = ["reference", *(["cpu"] if DEVICE == "cpu" else []), *(["triton"] if sys.platform == "linux" else [])]
@@ -29,7 +30,13 @@ if find_spec("hypothesis"):  # the tests that run on a GPU do not need it
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        is_costly = item.get_closest_marker("graphs") or item.get_closest_marker("sampled") or "triton" in item.name
+        if is_costly and isinstance(name, str) and name in SCHEMES and name not in SAMPLE:
+            item.add_marker(pytest.mark.sweep)
     if DEVICE != "cpu":
         items[:] = [item for item in items if "device" in item.fixturenames or "triton" in item.path.name]
 

@@ -1,4 +1,4 @@
-"""`make test-install`: the main job must run outside the checkout, however the package was installed."""
+"""The main job must run outside the checkout, however the package was installed. Arguments name the ways to try."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def run(*command, cwd, **environment):
     return done.stdout
 
 
-def check(folder):
+def check(folder, wanted):
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
     (wheel,), (sdist,) = folder.glob("*-abi3-*.whl"), folder.glob("*.tar.gz")
     venv.create(folder / "env", with_pip=True)  # it gets the package's own dependencies and nothing else
@@ -29,6 +29,8 @@ def check(folder):
         ("git URL", f"git+{ROOT.as_uri()}", {}),
         ("sdist with no compiler", sdist, {"CC": str(folder / "no-compiler")}),
     ):
+        if wanted and name not in wanted:
+            continue
         run(pip, "install", "--no-cache-dir", "-c", ROOT / "constraints.txt", source, cwd=folder, **environment)
         live = [
             row["name"] for row in json.loads(run(posenc, "info", "--json", cwd=folder))["backends"] if row["available"]
@@ -44,4 +46,4 @@ def check(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        check(Path(temporary))
+        check(Path(temporary), sys.argv[1:])

@@ -5,16 +5,13 @@ import runpy
 
 import nbformat
 import pytest
-import torch
 from nbclient import NotebookClient
 
 import posenc
-from tests.migrate.pasted import Model, Stored, table
-from tests.pretrained import tiny
+from tests import pages
 from tests.processes import FSDP_RUNS_ON_CPU, ROOT, torchrun
 
-BLOCK = re.compile(r"(?:<!-- needs ([\w ]+) -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 #: For each example, what to pick out of its output, and what must be true of that.
 EXPECTED = {
     "audit_rope": (r"(?m)^(Faulty|Sound): ", lambda *verdicts: verdicts == ("Faulty", "Sound")),
@@ -29,24 +26,10 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(path, id=path.name, marks=[pytest.mark.pretrained] * text.startswith("<!-- downloads -->"))
-        for path, text in PAGES.items()
-        if BLOCK.search(text)
-    ],
-)
+@pytest.mark.parametrize("page", pages.with_python(PAGES))
 def test_page(page, tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "page"}
-    for needs, code in BLOCK.findall(PAGES[page]):
-        if needs == "your model":
-            namespace |= {"model": Model(Stored(table(dim=128)), dim=128), "example_tokens": torch.arange(8)[None]}
-        if needs == "a language model":
-            namespace["model"] = tiny.save(tmp_path, "llama", vocab_size=100)
-        if needs != "a GPU" or torch.cuda.is_available():
-            exec(compile(code, page.name, "exec"), namespace)
+    pages.run(page, tmp_path)
 
 
 def printed(script, capsys):
@@ -69,7 +52,7 @@ def test_example(script, capsys):
 @pytest.mark.parametrize("page", ["README.md", "docs/migration.md"])
 def test_the_report_that_a_page_shows_is_real(page, capsys):
     report = printed(ROOT / "examples/audit_rope.py", capsys).replace(f"{ROOT}/", "")
-    shown = re.search(r"```text\n(.*?)```", PAGES[ROOT / page], re.DOTALL)[1]
+    shown = re.search(r"```text\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
     assert "FAULTY" in shown
     assert report.startswith(shown)
 

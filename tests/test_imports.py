@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import torch
 
@@ -71,3 +72,10 @@ def test_only_the_command_line_names_flags():
     library = [path for path in SOURCE.rglob("*.py") if "cli" not in path.parts and path != SOURCE / "__init__.py"]
     flag = r"(?<![\w-])(--(?!rope-|yarn-|max-model-len)[a-z]|-o\b)"  # those three are llama.cpp's and vLLM's
     assert [path for path in library if re.search(flag, path.read_text(encoding="utf-8"))] == []
+
+
+def test_each_class_has_a_name_of_its_own():
+    """The two exceptions are released names, each in a module of its own."""
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name: count for name, count in names.items() if count > 1} == {"Finding": 2, "Score": 2}

@@ -1,9 +1,10 @@
-"""The one reader of text, for every command that takes some."""
+"""Users' text: the one way to read it, and the one way to show it."""
 
 import codecs
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -48,6 +49,11 @@ def read_chunks(sources: Sequence[str | Path], *, encoding: str | None = None) -
                 last, blank = chunk[-1], blank and chunk.isspace()
         if blank:
             raise ValueError(f"{_name(source)} is empty; give a file, a folder or standard input with text in it")
+
+
+def escaped(text: object) -> str:
+    """With control characters, and bytes that were not text, as escapes that no terminal or plot acts on."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def _name(source: str | Path) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from posenc import checks
 from posenc.encodings import Sinusoidal
-from posenc.identify import TableMismatchError, first_mismatch
+from posenc.identify import TableMismatchError, drop_stored_table, first_mismatch
 
 __all__ = ["PositionalEncoding", "Positional_Encoding", "TableMismatchError", "positional_encoding"]
 
@@ -81,7 +81,7 @@ class PositionalEncoding(Sinusoidal):
         return self.table(self.max_len, dtype=self.buffer_dtype).unsqueeze(1 if self.batch_first is False else 0)
 
     def _problem_with(self, stored: Tensor) -> str | None:
-        sequence_first = stored.ndim == 3 and stored.shape[0] != 1 and stored.shape[1] == 1
+        sequence_first = checks.floats("pe", stored).ndim == 3 and stored.shape[0] != 1 and stored.shape[1] == 1
         if sequence_first and self.batch_first is None:
             return f"a table of this shape needs batch_first=. {_WHICH_AXIS}"
         table = stored.squeeze(1 if sequence_first else 0) if stored.ndim == 3 else stored
@@ -96,11 +96,7 @@ class PositionalEncoding(Sinusoidal):
 
 
 def _drop_stored_table(module: PositionalEncoding, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    key = prefix + "pe"
-    if key in state_dict:
-        table = checks.floats(key, state_dict.pop(key)).detach()
-        if problem := module._problem_with(table):
-            raise TableMismatchError(f"cannot load {key!r} of shape {tuple(table.shape)}: {problem}")
+    drop_stored_table(state_dict, prefix + "pe", module._problem_with)
 
 
 class Positional_Encoding(PositionalEncoding):

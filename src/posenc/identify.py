@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,14 @@ _WAVE_ROWS = 512  # more than a row of any grid has
 
 class TableMismatchError(ValueError, RuntimeError):
     """A stored table is not the sinusoid. It is a `RuntimeError` too, like other failures of `load_state_dict`."""
+
+
+def drop_stored_table(state_dict: dict[str, Any], key: str, problem_with: Callable[[Tensor], str | None]) -> None:
+    """For a hook of `load_state_dict`: take out a tensor that a formula now gives, and raise if the two differ."""
+    if key in state_dict:
+        stored = checks.tensor(key, state_dict.pop(key)).detach()
+        if problem := problem_with(stored):
+            raise TableMismatchError(f"cannot load {key!r} of shape {tuple(stored.shape)}: {problem}")
 
 
 def tolerance(dtype: torch.dtype, angle: Any = 0.0) -> Any:
@@ -89,7 +97,7 @@ class Identity:
         nearest: the name of that sinusoid's preset.
         base: its base.
         start: the position that the first row holds.
-        formula: with wrong frequencies, the formula that the table does follow, and the slip that gives it.
+        formula: with wrong frequencies, the formula that the table does follow, and the bug that gives it.
     """
 
     convention: str
@@ -118,7 +126,7 @@ class Identity:
         return f"learned, within {self.residual:.2g} of {name}" if self.residual < NEAR else "learned"
 
 
-class _Slip(NamedTuple):
+class ExponentBug(NamedTuple):
     """A wrong exponent: `step · k / d` for one channel of pair `k`, and `(step · k + extra) / d` for the next."""
 
     step: int
@@ -140,16 +148,16 @@ class _Slip(NamedTuple):
         return f"{waves}, where both should have 2k/d; {self.cause}"
 
 
-_SLIPS = (
-    _Slip(4, 0, "an index that already counts in twos is doubled"),
-    _Slip(4, 2, "each channel has its own frequency, and its index is doubled"),
-    _Slip(2, 1, "each channel has its own frequency"),
-    _Slip(2, 2, "half of each pair has the next pair's frequency"),
-    _Slip(4, 1, "each channel has its own frequency, and an index that counts in twos is doubled"),
-    _Slip(2, 0, "integer division gives every pair the same frequency", floored=True),
-    _Slip(4, 0, "integer division leaves only two frequencies", floored=True),
-    _Slip(-2, 0, "the exponent has the wrong sign"),
-    _Slip(2, 0, "the exponent starts at -1, so the first frequency is above 1", first=-1),
+_EXPONENT_BUGS = (
+    ExponentBug(4, 0, "an index that already counts in twos is doubled"),
+    ExponentBug(4, 2, "each channel has its own frequency, and its index is doubled"),
+    ExponentBug(2, 1, "each channel has its own frequency"),
+    ExponentBug(2, 2, "half of each pair has the next pair's frequency"),
+    ExponentBug(4, 1, "each channel has its own frequency, and an index that counts in twos is doubled"),
+    ExponentBug(2, 0, "integer division gives every pair the same frequency", floored=True),
+    ExponentBug(4, 0, "integer division leaves only two frequencies", floored=True),
+    ExponentBug(-2, 0, "the exponent has the wrong sign"),
+    ExponentBug(2, 0, "the exponent starts at -1, so the first frequency is above 1", first=-1),
 )
 
 
@@ -176,7 +184,7 @@ def identify(table: Tensor) -> Identity:
         raise ValueError("table holds NaN or infinity, so the checkpoint is damaged or its training diverged")
     with torch.device("cpu"):
         fit = _Fit(table)
-        return fit.slip() or fit.sinusoid()
+        return fit.bug() or fit.sinusoid()
 
 
 def with_options(sinusoid: Sinusoidal, **changes: Any) -> Sinusoidal:
@@ -254,7 +262,7 @@ class _Fit:
             position += math.remainder(angle - position * frequency, math.tau) / frequency
         return round(position) - 2 if abs(position) <= _FURTHEST_START else 0
 
-    def slip(self) -> Identity | None:
+    def bug(self) -> Identity | None:
         channels, half = torch.arange(self.dim), (self.dim + 1) // 2
         layouts = [  # the preset that was meant, each channel's pair, and whether it is a cosine
             ("paper", channels // 2, channels % 2 == 1),
@@ -262,12 +270,12 @@ class _Fit:
             ("marian", channels % half, channels >= half),
             ("diffusers_unet", channels % half, channels < half),
         ]
-        # A slip with its exponents doubled equals itself with another base, so the usual base is tried first.
-        for fit_base, slip, layout, start in itertools.product((False, True), _SLIPS, layouts, (0, 1)):
-            if fit_base and not slip.extra:  # with a free base, these are no mistakes that a table could show
+        # A bug with its exponents doubled equals itself with another base, so the usual base is tried first.
+        for fit_base, bug, layout, start in itertools.product((False, True), _EXPONENT_BUGS, layouts, (0, 1)):
+            if fit_base and not bug.extra:  # with a free base, these are no mistakes that a table could show
                 continue
             preset, pairs, is_cosine = layout
-            exponents = slip.exponents(pairs, is_cosine != is_cosine[0], self.dim)
+            exponents = bug.exponents(pairs, is_cosine != is_cosine[0], self.dim)
             base = self.base_under(exponents, is_cosine, start) if fit_base else 10000.0
             frequencies = base**-exponents
             for rows in (min(len(self.table), _HEAD), len(self.table)):
@@ -283,7 +291,7 @@ class _Fit:
                     preset,
                     base,
                     start,
-                    slip.formula(base, bool(is_cosine[0])),
+                    bug.formula(base, bool(is_cosine[0])),
                 )
         return None
 
@@ -296,7 +304,7 @@ class _Fit:
         return base if 1 < base < 1e12 else math.nan
 
 
-class Formula(NamedTuple):
+class FrequencyFit(NamedTuple):
     """A base and a rule. `digits` is how many their numbers needed: of two that fit, the rounder was meant."""
 
     digits: int
@@ -304,7 +312,7 @@ class Formula(NamedTuple):
     rule: scaling.Scaling | None
 
 
-def identify_frequencies(frequencies: Tensor, errors: Tensor, attention_factor: float = 1.0) -> Formula | None:
+def identify_frequencies(frequencies: Tensor, errors: Tensor, attention_factor: float = 1.0) -> FrequencyFit | None:
     """The roundest formula that gives the frequency of each pair to within its error, if any does."""
     dim, turning = 2 * len(frequencies), int((frequencies > errors).sum())
     if turning == 0:
@@ -317,12 +325,12 @@ def identify_frequencies(frequencies: Tensor, errors: Tensor, attention_factor: 
         plain = {base: base**exponents for base in bases if 1 < base < 1e15}
         for base, exact in plain.items():
             if ((exact - frequencies).abs() <= errors).all():
-                return Formula(digits, base, None)
+                return FrequencyFit(digits, base, None)
         for base, exact in plain.items():
             for rule in _rules(exact / frequencies, turning, attention_factor, digits):
                 scaled = exact.new_tensor([float(f) for f in rule.frequencies(dim, base)])
                 if ((scaled - frequencies).abs() <= errors).all():
-                    return Formula(digits, base, rule)
+                    return FrequencyFit(digits, base, rule)
     return None
 
 

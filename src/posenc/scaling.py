@@ -4,7 +4,6 @@ Below, `r` is the rotated width and `θ_k = base^(−2k/r)` is the frequency of 
 gives the frequencies of the transformers rule of the same name.
 """
 
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -46,8 +45,6 @@ class Scaling:
         """Whether the frequencies must be worked out again for each length."""
         if self.depends_on_length or type(self).__module__ == __name__:
             return self.depends_on_length
-        if len(inspect.signature(self.frequencies).parameters) == 2:
-            return False
         try:
             return list(self.frequencies(dim, base, _UnusableLength())) != list(self.frequencies(dim, base, 2**31))  # type: ignore[arg-type]
         except Exception:  # any other fault is raised again by the next call, which has a real length

@@ -136,24 +136,24 @@ def _dtypes(harness: _Harness) -> None:
 def _offsets(harness: _Harness) -> None:
     hooks, inputs = harness.build(), harness.inputs(12)
     hooks.causal = True
-    encoding, counted = hooks.encoding, hooks.place(torch.arange(12)[None], 12)
-    assert counted is not None
+    encoding, in_order = hooks.encoding, hooks.place(torch.arange(12)[None], 12)
+    assert in_order is not None
     for offset in (1, torch.tensor(1)):
         _compare(
-            hooks(inputs, None, offset, 20), hooks(inputs, counted + 1, 0, 20), "at offset=1, and at positions + 1"
+            hooks(inputs, None, offset, 20), hooks(inputs, in_order + 1, 0, 20), "at offset=1, and at positions + 1"
         )
 
     each = torch.tensor([0, 1])
-    shifted = counted + (each[:, None, None] if encoding.axes else each[:, None])
+    shifted = in_order + (each[:, None, None] if encoding.axes else each[:, None])
     _compare(hooks(inputs, None, each, 20), hooks(inputs, shifted, 0, 20), "at an offset for each row, and positions")
 
     whole, keys = hooks(inputs, length=12), []
     for first, end in itertools.pairwise((0, 7, 8, 12)):
         x, q, k, _ = (tensor[..., first:end, :] for tensor in inputs)
-        positions, offset = (counted[:, first:end], 0) if encoding.axes else (None, first)
+        positions, offset = (in_order[:, first:end], 0) if encoding.axes else (None, first)
         q, k = encoding.rotate(q, k, positions, offset=offset, length=12)
         keys.append(k)
-        key_positions = counted[:, :end] if encoding.axes else None
+        key_positions = in_order[:, :end] if encoding.axes else None
         attended = encoding.attend(q, torch.cat(keys, 2), inputs[3][:, :, :end], key_positions, causal=True)
         step = [encoding.embed(x, positions, offset=offset), q, k, attended]
         expected = [result[..., first:end, :] for result in whole]
@@ -186,11 +186,11 @@ def _masks(harness: _Harness) -> None:
         _compare([result], [expected], f"{when}, and on those keys alone", names=_RESULTS[-1:])
 
     is_near = (torch.arange(5)[:, None] - torch.arange(5)).abs()[None, None] < 2
-    counted = hooks.place(None, 5)
-    expected = encoding.attend(q, k, v, counted, mask=is_near)
+    in_order = hooks.place(None, 5)
+    expected = encoding.attend(q, k, v, in_order, mask=is_near)
     for name, value in (("window", 2), ("bias", is_near.to(q.dtype).log())):
         options: dict[str, Any] = {name: value}
-        result = encoding.attend(q, k, v, counted, **options)
+        result = encoding.attend(q, k, v, in_order, **options)
         _compare([result], [expected], f"with a {name}, and with the same as a mask", names=_RESULTS[-1:])
 
 

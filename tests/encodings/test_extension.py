@@ -104,26 +104,13 @@ def test_overriding_the_formula_of_a_built_in_scheme_is_honoured():
             close(result, 2 * kind.encode(pe, torch.arange(2, 5)))
 
 
-def test_subclasses_and_calls_that_release_0_1_0_took():
+def test_angles_that_repeat_each_value_are_refused():
     class FullWidth(posenc.Rotary):
         def cos_sin(self, positions, **options):
             return [torch.cat((half, half), -1) for half in super().cos_sin(positions, **options)]
 
-    class NoLength(scaling.Scaling):
-        def frequencies(self, dim, base):
-            return [f / 2 for f in super().frequencies(dim, base)]
-
-    x = torch.randn(3, 2, 4)
-    close(FullWidth(4)(x), posenc.Rotary(4)(x))
-    close(posenc.Rotary(4, scaling=NoLength())(x), posenc.Rotary(4, scaling=scaling.Linear(2))(x))
-    assert posenc.IndexColumn().table(2, offset=torch.tensor(2)).tolist() == [[3], [4]]
-    jagged = torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged).transpose(1, 2)
-    short = x[None, :2].transpose(1, 2)
-    close(
-        posenc.Encoding().attend(jagged, jagged, jagged).unbind()[1],
-        posenc.Encoding().attend(short, short, short)[0],
-        1e-6,
-    )
+    with pytest.raises(ValueError, match=r"FullWidth.cos_sin returned shape \(1, 3, 4\), but must return \(1, 3, 2\)"):
+        FullWidth(8, rotary_dim=4)(torch.randn(3, 8))
 
 
 def test_plots_show_learned_angles_and_the_parts_of_a_composition():

@@ -6,21 +6,25 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
+from huggingface_hub import model_info
+from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
 from torch.testing import assert_close
 
 from posenc.pretrained import evaluate, extend, inspect, load, patch, plots
-from posenc.pretrained.source.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.pretrained
 TEXT = topics["specialnames"]
 
 
 def served(name):
+    """A mirror of the hub may not carry every model. Any other failure is a failure."""
     try:
-        Checkpoint(name).fetch()
-    except OSError as error:
-        pytest.skip(str(error))
+        model_info(name)
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"this hub does not serve {name}")
     return name
 
 

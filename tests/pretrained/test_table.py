@@ -1,7 +1,6 @@
 """The table of families as a whole, and a sample of it against the models that it was derived from."""
 
 import json
-import re
 import subprocess
 import sys
 from importlib import resources
@@ -21,6 +20,16 @@ TABLE = json.loads(resources.files(families).joinpath("table.json").read_bytes()
 #: One for each kind, and for each way in which a type differs from Llama.
 SAMPLE = """cohere deepseek_v3 falcon gemma4_text llama4_text ministral3 phimoe qwen3_5_text qwen2_vl_vision
     gemma4_vision roberta marian mpnet beit clip qwen2_vl""".split()  # noqa: SIM905
+GLM_SECTIONS = "glm46v", "glm4v", "glm4v_text", "glm4v_moe", "glm4v_moe_text", "glm_image", "glm_image_text", "glmga"
+#: The types whose default config describes no working model, and why.
+CANNOT_RUN_BY_DEFAULT = {
+    **dict.fromkeys(("beit", "data2vec-vision"), "with no position encoding to describe"),
+    **dict.fromkeys(("gemma3", "llava", "llava_next", "mistral3"), "config needs a text_config object"),
+    **dict.fromkeys(GLM_SECTIONS, "mrope_section=[8, 12, 12] must add up to"),
+    **dict.fromkeys(("qwen3_omni_moe_text", "qwen3_omni_moe_thinker"), "a rotated width of 73"),
+    "esm": "pad_token_id must be an integer, but got None",
+    "glm4_moe": "the rotated width is 21",
+}
 
 
 def test_every_type_of_transformers_is_listed_or_refused_once():
@@ -31,14 +40,17 @@ def test_every_type_of_transformers_is_listed_or_refused_once():
 
 
 def test_every_listed_type_has_rows_that_its_kinds_can_read():
-    schemes = set()
+    schemes, refused = set(), {}
     for model_type in model_types():
         family = families.family(model_type)
         assert family.rows or family.towers or family.variants
         try:
             schemes |= {part.scheme for part in describe({"model_type": model_type}).parts.values()}
-        except (ValueError, TypeError) as error:  # the defaults of a few types cannot run
-            assert re.search("must|needs|no position encoding|add it|rotated width", str(error)), model_type  # noqa: PT017
+        except (ValueError, TypeError) as error:
+            refused[model_type] = str(error)
+    assert refused.keys() == CANNOT_RUN_BY_DEFAULT.keys()
+    for model_type, cause in CANNOT_RUN_BY_DEFAULT.items():
+        assert cause in refused[model_type], model_type
     expected = {"rotary", "multi-axis rotary", "none", "temperature", "learned", "sinusoidal", "learned grid"}
     assert schemes == expected | {"alibi", "t5", "grid bias"}
 

@@ -1,7 +1,6 @@
-"""What users have written against release 0.1.0, or stored with it, keeps working."""
+"""What users stored with release 0.1.0 opens whole."""
 
 import copy
-import inspect
 import pickle
 import re
 import shutil
@@ -9,57 +8,16 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from typer.main import get_command
 
 import posenc
-from posenc._progress import silent
-from posenc.cli import app
-from posenc.lab import Cache
 from posenc.lab.comparison import Comparison
 from tests.released.cases import HERE, MODULES, result, run_comparison
 
-API = (HERE / "api.txt").read_text().splitlines()
-DEFAULTS = {"torch": torch, "silent": silent, "factory": inspect.signature(Cache).parameters["keys_values"].default}
 RESULTS = load_file(HERE / "results.safetensors")
 
 
 def without_addresses(text):
     return re.sub(" at 0x[0-9a-f]+", "", text)
-
-
-def parameters_of(function):
-    """Each parameter by name, as its kind and the text of its default."""
-    return {
-        name: (parameter.kind, repr(parameter.default))
-        for name, parameter in inspect.signature(function).parameters.items()
-    }
-
-
-def test_released_names_take_their_released_arguments():
-    for line in (line for line in API if line.startswith("posenc")):
-        path, _, arguments = line.partition("(")
-        found = posenc
-        for name in path.split(".")[1:]:
-            found = getattr(found, name)
-        if not arguments:
-            continue
-        now = parameters_of(found.__init__ if inspect.isclass(found) else found)
-        arguments = arguments[:-1].replace("<function silent>", "silent").replace("<factory>", "factory")
-        then = parameters_of(eval(f"lambda {arguments}: None", DEFAULTS))
-        assert {name: now.get(name) for name in then} == then, path
-        positional = [name for name, (kind, _) in then.items() if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
-        assert list(now)[: len(positional)] == positional, path
-        for name in now.keys() - then.keys():
-            kind, default = now[name]
-            assert default != repr(inspect.Parameter.empty) or kind.name.startswith("VAR"), f"{path} now needs {name}"
-
-
-def test_released_flags_are_still_there():
-    commands = get_command(app).commands
-    for line in (line for line in API if line.startswith("$")):
-        _, _, command, *spellings = line.split()
-        offered = {spelling for parameter in commands[command].params for spelling in parameter.opts}
-        assert {spelling for spelling in spellings if spelling.startswith("-")} <= offered, line
 
 
 @pytest.mark.parametrize("name", MODULES)

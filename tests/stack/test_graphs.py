@@ -8,9 +8,11 @@ from torch._dynamo.testing import CompileCounter
 
 from posenc.testing import PROMISES, check_encoding
 from tests.oracle import close
-from tests.schemes import DIM, LIMIT, MODEL, SCHEMES, Block, trainable
+from tests.schemes import DIM, LIMIT, MODEL, SAMPLE, SCHEMES, Block, trainable
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
+REST = [name for name in SCHEMES if name not in SAMPLE]
+OTHERS = [pytest.param(REST[first : first + 4], marks=pytest.mark.sweep) for first in range(0, len(REST), 4)]
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +42,7 @@ def agree(outs, expected):
 
 @every_scheme
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_the_promise_to_compile(name):
     check_encoding(lambda model: SCHEMES[name](), model=MODEL, skip=set(PROMISES) - {"compile"})
 
@@ -77,7 +80,7 @@ def test_inductor(name):
 
 # Each export takes seconds to start, and one large graph takes longer than its pieces.
 @pytest.mark.graphs
-@pytest.mark.parametrize("names", [list(SCHEMES)[i : i + 4] for i in range(0, len(SCHEMES), 4)], ids="+".join)
+@pytest.mark.parametrize("names", [SAMPLE[:3], SAMPLE[3:], *OTHERS], ids="+".join)
 def test_export_and_onnx_runtime(names, tmp_path):
     import onnxruntime
 

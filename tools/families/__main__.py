@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 
+from posenc import _files
 from posenc.pretrained.describe import families
 from tools.families import derive
 from tools.families.tiny import Refusal
@@ -68,10 +69,9 @@ def _write(results: dict[str, Any]) -> None:
     def lines(entries: dict[str, Any]) -> str:
         return ",\n".join(f'"{key}":{json.dumps(entries[key], separators=(",", ":"))}' for key in sorted(entries))
 
-    partial = TABLE.with_suffix(".partial")
     version = f'"transformers":"{transformers.__version__}"'
-    partial.write_text(f'{{{version},\n"families":{{\n{lines(listed)}\n}},\n"refused":{{\n{lines(refused)}\n}}}}\n')
-    partial.replace(TABLE)
+    with _files.atomic(TABLE, overwrite=True) as partial:
+        partial.write_text(f'{{{version},\n"families":{{\n{lines(listed)}\n}},\n"refused":{{\n{lines(refused)}\n}}}}\n')
     families._table.cache_clear()
     families._listed.cache_clear()
 

@@ -19,12 +19,14 @@ _LONG = 150
 
 
 def derive(subject: Subject) -> list[Row]:
-    biased = [attention for attention in subject.level.attentions if attention.is_biased]
+    biased = [attention for attention in subject.on_identical_tokens.attentions if attention.is_biased]
     if not biased:
         return []
     if any("relative_attention_bias" in name for name in subject.saved):
         subject = subject.changed(**{_DISTANCE: 100} if subject.key(_DISTANCE) else {})
-        attentions = tracing.trace(subject.model, tiny.inputs(subject.model, 0, _LONG), level=True).attentions
+        attentions = tracing.trace(
+            subject.model, tiny.inputs(subject.model, 0, _LONG), identical_tokens=True
+        ).attentions
         biased = [attention for attention in attentions if attention.is_biased]
     rows = []
     for row in _candidates(subject):

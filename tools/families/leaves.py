@@ -33,7 +33,7 @@ def derive(start: Raw, towers: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 def _observed(subject: Subject, towers: tuple[str, ...]) -> dict[str, Any]:
-    attentions = subject.level.attentions
+    attentions = subject.on_identical_tokens.attentions
     if not attentions or not all(attention.q.any() and attention.k.any() for attention in attentions):
         raise Refusal("it has no softmax attention over its tokens that could be observed")
     added, pinned = tables.derive(subject)

@@ -62,14 +62,14 @@ def _matches(subject: Subject, row: Row) -> bool:
         return False
     turns = list(zip((part.encoding for part in subject.parts(row)), positions, strict=True))
     count = len(positions[0])
-    seen = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] == count]
-    others = [a for a in subject.level.attentions if not a.is_level and a.q.shape[-2] > count]
+    seen = [a for a in subject.on_identical_tokens.attentions if not a.is_uniform and a.q.shape[-2] == count]
+    others = [a for a in subject.on_identical_tokens.attentions if not a.is_uniform and a.q.shape[-2] > count]
     return bool(seen) and not others and all(turns_like(x, *turns) for a in seen for x in (a.q, a.k))
 
 
 def _positions(subject: Subject, row: Row) -> list[Tensor]:
     """Those of each of the row's parts; none if the model is given others."""
-    given = subject.level.angles[0].arguments.get("position_ids")
+    given = subject.on_identical_tokens.angles[0].arguments.get("position_ids")
     coordinates = row.get("coordinates", "grid")
     if (coordinates == "grid") != isinstance(given, Tensor):
         return []

@@ -22,11 +22,11 @@ _UNKNOWN = "its queries and keys depend on position in a way that none of our ro
 
 
 def derive(subject: Subject) -> list[Row]:
-    if all(attention.is_level for attention in subject.level.attentions):
+    if all(attention.is_uniform for attention in subject.on_identical_tokens.attentions):
         return []
-    if not subject.level.angles:
+    if not subject.on_identical_tokens.angles:
         raise Refusal(_UNKNOWN)
-    module = subject.model.get_submodule(subject.level.angles[0].path)
+    module = subject.model.get_submodule(subject.on_identical_tokens.angles[0].path)
     if list(module.parameters()):
         raise Refusal("its frequencies are learned")
     if any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs):
@@ -55,7 +55,7 @@ def derive(subject: Subject) -> list[Row]:
         _check_far(subject)
     layers = getattr(subject.model.config, "num_hidden_layers", 0)
     shared = _patching(subject, rows) | {
-        "hybrid": len({a.layer for a in subject.level.attentions}) < layers and _has_recurrence(subject)
+        "hybrid": len({a.layer for a in subject.on_identical_tokens.attentions}) < layers and _has_recurrence(subject)
     }
     return _with_other_layers(subject, [row | shared for row in rows], temperature)
 
@@ -86,7 +86,7 @@ def _scattered(positions: Tensor, axes: int) -> Tensor:
 
 def _moved(subject: Subject, rows: list[Row]) -> Trace:
     move = partial(_scattered, axes=len(rows[0].get("sections", ())))
-    return tracing.trace(subject.model, subject.inputs, move, level=True)
+    return tracing.trace(subject.model, subject.inputs, move, identical_tokens=True)
 
 
 def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = None) -> bool:
@@ -102,7 +102,7 @@ def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = Non
 
 def _attentions(subject: Subject, trace: Trace) -> list[Attention]:
     """Without those from a decoder to its encoder."""
-    return [a for a in trace.attentions if not (a.is_level and a.q.shape[-2] != a.k.shape[-2])]
+    return [a for a in trace.attentions if not (a.is_uniform and a.q.shape[-2] != a.k.shape[-2])]
 
 
 def _placed(subject: Subject, rows: list[Row], temperature: Row | None) -> list[Row]:
@@ -110,7 +110,9 @@ def _placed(subject: Subject, rows: list[Row], temperature: Row | None) -> list[
     trace = _moved(subject, rows)
     factors = subject.parts(temperature)[0].encoding.factors if temperature else None
     turning = [
-        a for a in _attentions(subject, trace) if not a.is_level and not (temperature and _is_only_heated(a, factors))
+        a
+        for a in _attentions(subject, trace)
+        if not a.is_uniform and not (temperature and _has_only_temperature(a, factors))
     ]
     is_reordered = _reorders(trace)
     types = getattr(subject.model.config, "layer_types", None) or ()
@@ -141,8 +143,8 @@ def _placed(subject: Subject, rows: list[Row], temperature: Row | None) -> list[
     raise Refusal(_UNKNOWN)
 
 
-def _is_only_heated(attention: Attention, factors: Any) -> bool:
-    return replace(attention, q=attention.q / factors(torch.arange(attention.q.shape[-2]))[:, None]).is_level
+def _has_only_temperature(attention: Attention, factors: Any) -> bool:
+    return replace(attention, q=attention.q / factors(torch.arange(attention.q.shape[-2]))[:, None]).is_uniform
 
 
 def _reorders(trace: Trace) -> bool:
@@ -165,7 +167,7 @@ def _check_far(subject: Subject) -> None:
     far = {"position_ids": 20_000 * torch.arange(tiny.TOKENS)[None]}
     attentions = []
     with suppress(Exception):  # it may take no positions, or none so far
-        attentions = tracing.trace(subject.model, subject.inputs | far, level=True).attentions
+        attentions = tracing.trace(subject.model, subject.inputs | far, identical_tokens=True).attentions
     for attention in attentions:
         norms = attention.q.norm(dim=-1)
         if not close(norms, norms[..., :1].expand_as(norms)):
@@ -177,7 +179,7 @@ def _with_other_layers(subject: Subject, rows: list[Row], temperature: Row | Non
     config = subject.model.config
     attentions = _attentions(subject, _moved(subject, rows))
     factors = subject.parts(temperature)[0].encoding.factors if temperature else None
-    still = {a.layer for a in attentions if a.is_level or (temperature and _is_only_heated(a, factors))}
+    still = {a.layer for a in attentions if a.is_uniform or (temperature and _has_only_temperature(a, factors))}
     types = getattr(config, "layer_types", None) or ()
     if temperature and temperature["kind"] == "temperature" and not still:
         return [rows[0] | {"name": "rope"}, temperature]
@@ -200,7 +202,7 @@ def _with_other_layers(subject: Subject, rows: list[Row], temperature: Row | Non
     other = {"kind": "unrotated", "name": names[1].pop()}
     with suppress(Exception):
         unwindowed = subject.changed(sliding_window=None, layer_types=[other["name"]] * len(types))
-        if not any(attention.is_level for attention in unwindowed.level.attentions):
+        if not any(attention.is_uniform for attention in unwindowed.on_identical_tokens.attentions):
             other["window"] = subject.key("sliding_window")
     return [rows[0] | {"name": names[0].pop()}, other]
 
@@ -208,7 +210,7 @@ def _with_other_layers(subject: Subject, rows: list[Row], temperature: Row | Non
 def _patching(subject: Subject, rows: list[Row]) -> Row:
     """The most that `patch` can replace and leave every query and key as it was."""
     before = subject.traces[0].attentions
-    only_one = {name for name, _, _ in subject.level.turnings} == {"apply_rotary_pos_emb"}
+    only_one = {name for name, _, _ in subject.on_identical_tokens.turnings} == {"apply_rotary_pos_emb"}
     for operands in (2, 1, 0) if only_one else (0,):
         parts = [part for row in rows for part in subject.parts(row | {"operands": operands})]
         try:

@@ -215,7 +215,7 @@ class Spellings:
 
     def _scales_scores(self, row: Row) -> bool:
         raws = [self.subject.raw | self.nested(_YARN | extra) for extra in ({}, {"mscale": 2.0, "mscale_all_dim": 2.0})]
-        path = self.subject.level.attentions[0].path
+        path = self.subject.on_identical_tokens.attentions[0].path
         before, after = (getattr(tiny.build(raw, "meta").get_submodule(path), "scaling", None) for raw in raws)
         if before != after and abs(settings.read(raws[1], reader_from(row)).score_factor - after / before) > 1e-6:
             raise Refusal("it scales its scores in a way of its own")

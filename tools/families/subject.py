@@ -58,8 +58,8 @@ class Subject:
         return [tracing.trace(self.model, tiny.inputs(self.model, seed)) for seed in (0, 1)]
 
     @cached_property
-    def level(self) -> tracing.Trace:
-        return tracing.trace(self.model, self.inputs, level=True)
+    def on_identical_tokens(self) -> tracing.Trace:
+        return tracing.trace(self.model, self.inputs, identical_tokens=True)
 
     @cached_property
     def saved(self) -> dict[str, str]:

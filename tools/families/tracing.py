@@ -1,8 +1,8 @@
 """What a model does about positions in one forward pass.
 
 Every product of queries and keys is recorded and replaced by zeros, so that each softmax gets the bias alone.
-A level pass also gives every token the same input to each linear layer. Queries and keys then differ from token to
-token only by what the model does about their positions.
+A run on identical tokens gives each of them the same input to every linear layer. Queries and keys then differ
+from token to token only by what the model does about their positions.
 """
 
 import re
@@ -51,7 +51,7 @@ class Attention:
         return bool((spread > 1e-6).any())
 
     @property
-    def is_level(self) -> bool:
+    def is_uniform(self) -> bool:
         """Whether all tokens have the same query and the same key."""
         return all(close(x, x[..., :1, :].expand_as(x)) for x in (self.q, self.k))
 
@@ -79,7 +79,7 @@ def close(ours: Tensor, theirs: Tensor, tolerance: float = 1e-3) -> bool:
 
 
 def turns_like(x: Tensor, *turns: tuple[Any, Tensor]) -> bool:
-    """Whether each token of a level pass is the first one, moved by these rotations to their positions."""
+    """Whether each of the identical tokens is the first one, moved by these rotations to their positions."""
     x = x.reshape(1, -1, *x.shape[-2:])
     moved = x[..., :1, :].expand_as(x).contiguous()
     for rotary, positions in turns:
@@ -93,9 +93,9 @@ def is_rotary(module: nn.Module) -> bool:
     return re.search("(Rotary|Rope|RoPE).*Embedding$", type(module).__name__) is not None
 
 
-def trace(model: nn.Module, inputs: dict[str, Any], move: Move | None = None, level: bool = False) -> Trace:
+def trace(model: nn.Module, inputs: dict[str, Any], move: Move | None = None, identical_tokens: bool = False) -> Trace:
     """Run the model. `move` replaces the positions that its rotary modules are given."""
-    recorder = _Recorder(move, level)
+    recorder = _Recorder(move, identical_tokens)
     with ExitStack() as stack:
         for path, module in model.named_modules():
             for hook in recorder.watch(path, module):
@@ -111,9 +111,9 @@ def trace(model: nn.Module, inputs: dict[str, Any], move: Move | None = None, le
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, move: Move | None, level: bool) -> None:
+    def __init__(self, move: Move | None, identical_tokens: bool) -> None:
         super().__init__()
-        self.trace, self.move, self.level = Trace(), move, level
+        self.trace, self.move, self.identical_tokens = Trace(), move, identical_tokens
         self.stack: list[tuple[str, nn.Module]] = []
         self.turns: Counter[str] = Counter()
         self.product: tuple[Tensor, Tensor, torch.Size] | None = None
@@ -156,7 +156,7 @@ class _Recorder(TorchFunctionMode):
             self.trace.sums[path, self.turns[path]] = tensors[0].clone(), tensors[1].clone()
             self.turns[path] += 1
         is_linear = name in ("linear", "addmm") or (name in _PRODUCTS and isinstance(self.stack[-1][1], nn.Linear))
-        if self.level and is_linear and not POSITIONAL.search(path):
+        if self.identical_tokens and is_linear and not POSITIONAL.search(path):
             index = int(name == "addmm")
             rows = arguments[index].reshape(-1, arguments[index].shape[-1])
             if len(rows):

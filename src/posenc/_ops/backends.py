@@ -44,7 +44,9 @@ def set_backend(name: Backend) -> None:
     `"triton"` raise a `RuntimeError` on a call that they cannot serve.
 
     Examples:
-        >>> set_backend("auto")
+        >>> set_backend("cuda")
+        Traceback (most recent call last):
+        ValueError: unknown backend 'cuda'; choose from auto, reference, cpu, triton
     """
     global _selected
     loaded = _load(name) if checks.choice("backend", name, Backend) in _REMEDIES else None
@@ -58,8 +60,10 @@ def use_backend(name: Backend) -> Iterator[None]:
     """`set_backend` for the length of a `with` block. It is process-wide too, so other threads see it.
 
     Examples:
+        >>> import posenc
         >>> with use_backend("reference"):
-        ...     pass
+        ...     posenc.Sinusoidal(2).table(1, offset=1)
+        tensor([[0.8415, 0.5403]])
     """
     previous = _selected
     set_backend(name)

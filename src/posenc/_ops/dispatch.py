@@ -8,7 +8,7 @@ from torch import Tensor
 
 from posenc._ops.angles import Angles, Source, Tables, working_dtype
 from posenc._ops.backends import TRACED, choose
-from posenc._ops.engines.base import Engine, Pairs
+from posenc._ops.engines.base import Engine, Pairing
 from posenc._ops.reference import Channels
 from posenc._ops.torch_compat import tracer
 
@@ -27,19 +27,19 @@ def add_sinusoid(x: Tensor, angles: Angles, layout: str, seq_axis: int, input_sc
     return engine.add(x, *arguments)
 
 
-def rotate(xs: Sequence[Tensor], source: Source, pairs: Pairs, inplace: bool) -> Sequence[Tensor]:
+def rotate(xs: Sequence[Tensor], source: Source, pairing: Pairing, inplace: bool) -> Sequence[Tensor]:
     engine = choose(xs[0], xs, source)
     if inplace:
-        parts = [x[..., pairs.skipped :] for x in xs] if pairs.skipped else xs
-        engine.rotate_in_place(parts, source, Pairs(pairs.interleaved, pairs.seq_axis, pairs.inverse, 0))
+        parts = [x[..., pairing.skipped :] for x in xs] if pairing.skipped else xs
+        engine.rotate_in_place(parts, source, Pairing(pairing.interleaved, pairing.seq_axis, pairing.inverse, 0))
         return xs
-    return _rotate(xs, engine, source, pairs)
+    return _rotate(xs, engine, source, pairing)
 
 
-def _rotate(xs: Sequence[Tensor], engine: Engine, source: Source, pairs: Pairs) -> Sequence[Tensor]:
+def _rotate(xs: Sequence[Tensor], engine: Engine, source: Source, pairing: Pairing) -> Sequence[Tensor]:
     if (xs[0].requires_grad or xs[-1].requires_grad) and torch.is_grad_enabled() and not engine.is_differentiable:
-        return _Rotate.apply(engine, source, pairs, *xs)  # type: ignore[no-any-return, no-untyped-call]
-    return engine.rotate(xs, source, pairs)
+        return _Rotate.apply(engine, source, pairing, *xs)  # type: ignore[no-any-return, no-untyped-call]
+    return engine.rotate(xs, source, pairing)
 
 
 class _Add(torch.autograd.Function):
@@ -57,24 +57,24 @@ class _Rotate(torch.autograd.Function):
     """The gradient of a rotation is the opposite rotation, so only the angles are kept."""
 
     @staticmethod
-    def forward(ctx: Any, engine: Engine, source: Source, pairs: Pairs, *xs: Tensor) -> tuple[Tensor, ...]:
-        outs = tuple(engine.rotate(xs, source, pairs))
+    def forward(ctx: Any, engine: Engine, source: Source, pairing: Pairing, *xs: Tensor) -> tuple[Tensor, ...]:
+        outs = tuple(engine.rotate(xs, source, pairing))
         if isinstance(source, Tables):
             # Saving makes autograd check that they are unchanged; it cannot save tensors made in inference mode.
             source = Tables(*(table.clone() if table.is_inference() else table.detach() for table in source))
             ctx.save_for_backward(*source)
         elif source.positions is not None:
             source = source._replace(positions=source.positions.clone())  # callers advance theirs in place
-        ctx.call = engine, source, pairs._replace(inverse=not pairs.inverse)
+        ctx.call = engine, source, pairing._replace(inverse=not pairing.inverse)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(out for x, out in zip(xs, outs, strict=True) if not x.requires_grad))
         return outs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        engine, source, pairs = ctx.call
+        engine, source, pairing = ctx.call
         if isinstance(source, Tables):
             source = Tables(*ctx.saved_tensors)
         present = [grad for grad in grads if grad is not None]
-        turned = iter(_rotate(present, TRACED if tracer(*present) else engine, source, pairs) if present else ())
+        turned = iter(_rotate(present, TRACED if tracer(*present) else engine, source, pairing) if present else ())
         return None, None, None, *(None if grad is None else next(turned) for grad in grads)

@@ -56,7 +56,13 @@ def clear_tables() -> None:
     """Free the cached tables, except those that a CUDA graph reads. A compiled graph that read one recompiles.
 
     Examples:
+        >>> import posenc
+        >>> _ = posenc.Sinusoidal(8)(torch.zeros(3, 8))
+        >>> table_bytes() > 0
+        True
         >>> clear_tables()
+        >>> table_bytes()
+        0
     """
     global _entries
     _entries = {}
@@ -68,8 +74,12 @@ def table_bytes() -> int:
     """The memory that the cached tables take now.
 
     Examples:
-        >>> table_bytes() <= 2**28
-        True
+        >>> import posenc
+        >>> clear_tables()
+        >>> with posenc.use_backend("reference"):
+        ...     _ = posenc.Sinusoidal(8)(torch.zeros(3, 8))
+        >>> table_bytes() // 1024  # 256 rows of 8 numbers
+        8
     """
     return sum(entry.table.nbytes for entry in _entries.values()) + _graph_bytes()
 

@@ -14,13 +14,13 @@ from rich.table import Table
 from rich.text import Text
 
 from posenc._progress import ProgressCallback
+from posenc._text import escaped
 
 
 def plain(text: object) -> Text:
-    """Control characters, and bytes that were not text, are shown as escapes."""
-    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
+    """What the terminal cannot encode is shown as escapes too."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return Text(shown.encode(encoding, "backslashreplace").decode(encoding))
+    return Text(escaped(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def say(text: object = "") -> None:

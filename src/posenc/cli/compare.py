@@ -28,8 +28,8 @@ def compare(
     device: Annotated[str, _option("Training", "cpu, cuda, cuda:N or mps; auto is a GPU if there is one.")] = "auto",
     precision: Annotated[str, _option("Training", "float32, bfloat16 or float16.")] = "float32",
     dim: Annotated[int, _option("Model", "Width.")] = 64,
-    num_heads: Annotated[int, _option("Model", "Attention heads.", "--heads", "--num-heads")] = 4,
-    num_layers: Annotated[int, _option("Model", "Layers.", "--layers", "--num-layers")] = 2,
+    num_heads: Annotated[int, _option("Model", "Attention heads.", "--heads")] = 4,
+    num_layers: Annotated[int, _option("Model", "Layers.", "--layers")] = 2,
     as_json: Json = False,
 ) -> None:
     """Train a small model with each scheme on your text, and score it at up to 8 times its training length.

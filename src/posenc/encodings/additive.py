@@ -63,6 +63,5 @@ class Additive(Encoding):
     def table(self, length: int, *, offset: int = 0, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """The vectors of `length` positions from `offset` on, by default on the module's device."""
         checks.elements("a table", checks.integer("length", length, 0), getattr(self, "dim", 1))
-        offset = offset if isinstance(offset, Tensor) and offset.ndim == 0 else checks.integer("offset", offset)
-        positions = torch.arange(length, device=self.default_device) + offset
+        positions = torch.arange(length, device=self.default_device) + checks.integer("offset", offset)
         return self.encode(positions, dtype=checks.float_dtype(dtype)).to(device=device)

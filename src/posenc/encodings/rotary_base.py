@@ -163,11 +163,11 @@ class RotaryBase(Encoding):
             at = functional.token_positions(xs[0], positions, offset=offset, seq_dim=self.seq_dim, axes=self.axes)
             with without_autocast(xs[0]):
                 cos, sin = self.cos_sin(at, length=length, dtype=torch.promote_types(xs[0].dtype, torch.float32))
+            checks.returned(f"{type(self).__name__}.cos_sin", cos, (*at.shape[:2], self.rotary_dim // 2))
             if gain is not None:
                 cos, sin = (x * (gain / self.attention_factor) for x in (cos, sin))
-            if cos.shape[-1] != self.rotary_dim:  # else it only repeats each value, as transformers' tables do
-                options: dict[str, Any] = {"layout": self.layout, "seq_dim": self.seq_dim, "channels": self.channels}
-                return [functional.rotate(x, cos, sin, inplace=inplace, **options) for x in xs]
+            options: dict[str, Any] = {"layout": self.layout, "seq_dim": self.seq_dim, "channels": self.channels}
+            return [functional.rotate(x, cos, sin, inplace=inplace, **options) for x in xs]
         return functional.rotary(
             xs, self._frequencies, positions, offset=offset, length=length, layout=self.layout, seq_dim=self.seq_dim,
             inplace=inplace, channels=self.channels, direction=self.direction, gain=gain,

@@ -81,8 +81,6 @@ def attend(
         terms = [*terms, *_as_terms(bias, weights, dense_bias, lookups, far)]
     has_distances = window is not None or any(map(_uses_positions, terms))
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
-    if not is_aligned and mask is None and not terms and isinstance(q, Tensor) and q.is_nested:
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
     queries, keys = _check_shapes(q, k, v)
     shift, by_position = keys - queries, q_positions is not None
     if is_aligned and not by_position and queries > keys:

@@ -10,7 +10,7 @@ from torch import Tensor
 from posenc import checks
 from posenc._ops import dispatch, reference, shortcuts
 from posenc._ops.angles import Angles, Source, Tables
-from posenc._ops.engines.base import Pairs
+from posenc._ops.engines.base import Pairing
 from posenc._ops.memory import overlap
 from posenc._ops.torch_compat import tracer
 from posenc.functional._arguments import (
@@ -185,7 +185,7 @@ def _rotate(
         checks.choice("channels", channels, Channels)
     skipped = xs[0].shape[-1] - 2 * pairs if channels == "last" else 0
     inverse = direction != 1 and checks.sign("direction", direction) < 0
-    return dispatch.rotate(xs, source, Pairs(layout == "interleaved", seq_axis, inverse, skipped), inplace)
+    return dispatch.rotate(xs, source, Pairing(layout == "interleaved", seq_axis, inverse, skipped), inplace)
 
 
 def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:

@@ -45,7 +45,7 @@ _MISTAKES = {
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict:
+class Feedback:
     """It is true if the attempt is right. Otherwise `mistake` is a short code, and `message` says what to change."""
 
     mistake: str | None
@@ -58,7 +58,7 @@ class Verdict:
         return self.message
 
 
-def check_sinusoid(attempt: Callable[[int, int], Any]) -> Verdict:
+def check_sinusoid(attempt: Callable[[int, int], Any]) -> Feedback:
     """Compare `attempt(length, dim)`, a tensor, array or list of rows, with the table of "Attention Is All You Need".
 
     Examples:
@@ -70,8 +70,8 @@ def check_sinusoid(attempt: Callable[[int, int], Any]) -> Verdict:
     for length, dim in SIZES:
         right = posenc.Sinusoidal(dim).table(length, dtype=torch.float64, device="cpu")
         for mistake, details in _mistakes(attempt(length, dim), right):
-            return Verdict(mistake, "Not yet. " + _MISTAKES[mistake].format(wanted=(length, dim), **details))
-    return Verdict(None, "Right. That is the sinusoid of the paper.")
+            return Feedback(mistake, "Not yet. " + _MISTAKES[mistake].format(wanted=(length, dim), **details))
+    return Feedback(None, "Right. That is the sinusoid of the paper.")
 
 
 def _mistakes(result: Any, right: Tensor) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -94,7 +94,7 @@ def _mistakes(result: Any, right: Tensor) -> Iterator[tuple[str, dict[str, Any]]
         yield "zeros", {}
     if not given.is_floating_point():
         yield "integers", {}
-    yield from ((mistake, {}) for mistake, is_made in _slips(table, right).items() if is_made)
+    yield from ((mistake, {}) for mistake, is_made in _value_mistakes(table, right).items() if is_made)
 
     found = identify(table)
     if found.formula:
@@ -113,7 +113,7 @@ def _mistakes(result: Any, right: Tensor) -> Iterator[tuple[str, dict[str, Any]]
     yield "unknown", {"row": row, "channel": channel, "value": table[row, channel], "right": right[row, channel]}
 
 
-def _slips(table: Tensor, right: Tensor) -> dict[str, bool]:
+def _value_mistakes(table: Tensor, right: Tensor) -> dict[str, bool]:
     length, dim = right.shape
     positions, is_odd = torch.arange(length, device="cpu")[:, None], torch.arange(dim, device="cpu") % 2 == 1
     angles = positions * posenc.Sinusoidal(dim).frequencies().cpu().repeat_interleave(2)

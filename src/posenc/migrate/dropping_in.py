@@ -1,6 +1,5 @@
 """The module that `Finding.python` builds, so that a pasted class can be deleted."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -51,20 +50,5 @@ def drop_in(
         encoding, Form(given, results, container, seq_axis, **form), checks.probability("dropout", dropout)
     )
     module._stored = {key: StoredTensor(tuple(shape), in_checkpoint=True) for key, shape in (tables or {}).items()}
-    module.register_load_state_dict_pre_hook(functools.partial(_load, weight, tuple(ignored)))  # type: ignore[no-untyped-call]
-    module.register_state_dict_post_hook(functools.partial(_save, weight))  # type: ignore[no-untyped-call]
+    module._weight, module._ignored = weight, tuple(ignored)
     return module
-
-
-def _load(
-    weight: Any, ignored: Sequence[str], module: Any, state_dict: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    for key in ignored:
-        state_dict.pop(prefix + key, None)
-    if weight and prefix + weight[0] in state_dict:
-        state_dict[f"{prefix}sinusoid.weight"] = state_dict.pop(prefix + weight[0]).flatten(0, -2)
-
-
-def _save(weight: Any, module: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    if weight:
-        state_dict[prefix + weight[0]] = state_dict.pop(f"{prefix}sinusoid.weight").view(weight[1])

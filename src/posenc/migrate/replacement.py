@@ -1,5 +1,6 @@
 """The module that takes a pasted one's place."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 
 from posenc import Learned, Sinusoidal, checks
 from posenc._ops.torch_compat import all_true
-from posenc.identify import TableMismatchError, first_mismatch, rounding_of, tolerance
+from posenc.identify import drop_stored_table, first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import REQUIRED, Axis, Form, Output
 from posenc.migrate.record.reading import is_constant
 
+_LOAD_FIRST = (
+    "It is not what the replaced module held, so load this checkpoint first and call posenc.replace afterwards"
+)
 _NEGATIVE = "a position is negative, and the replaced module wrapped or clamped those; do that before the call"
 
 
@@ -41,6 +45,9 @@ class Replacement(nn.Module):
 
     #: The global constants that the old module read, by the name of their Python module and their own.
     _variables: Mapping[tuple[str, str], Any] = {}
+    #: From `drop_in`: the key and shape under which a learned table is stored, and keys that are passed over.
+    _weight: tuple[str, tuple[int, ...]] | None = None
+    _ignored: tuple[str, ...] = ()
 
     def __init__(self, sinusoid: Sinusoidal | Learned, form: Form, dropout: float = 0.0) -> None:
         super().__init__()
@@ -207,17 +214,22 @@ def _cannot_change(name: str) -> str:
 
 
 def _check_stored(module: Replacement, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def problem_with(key: str, loaded: Tensor) -> str | None:
+        problem = module._problem_with(key, loaded)
+        return problem and f"{problem}. {_LOAD_FIRST}"
+
     for key in module._stored:
-        if prefix + key in state_dict:
-            loaded = checks.tensor(prefix + key, state_dict.pop(prefix + key)).detach()
-            if problem := module._problem_with(key, loaded):
-                raise TableMismatchError(
-                    f"cannot load {prefix + key!r} of shape {tuple(loaded.shape)}: {problem}. It is not what the "
-                    "replaced module held, so load this checkpoint first and call posenc.replace afterwards"
-                )
+        drop_stored_table(state_dict, prefix + key, functools.partial(problem_with, key))
+    for key in module._ignored:
+        state_dict.pop(prefix + key, None)
+    if module._weight and prefix + module._weight[0] in state_dict:
+        state_dict[f"{prefix}sinusoid.weight"] = state_dict.pop(prefix + module._weight[0]).flatten(0, -2)
 
 
 def _write_stored(module: Replacement, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
     for key, stored in module._stored.items():
         if module.save_table and stored.in_checkpoint:
             state_dict[prefix + key] = module._stored_tensor(key)
+    if module._weight:
+        key, shape = module._weight
+        state_dict[prefix + key] = state_dict.pop(f"{prefix}sinusoid.weight").view(shape)

@@ -1,15 +1,15 @@
 """Charts as HTML, with no script, nothing to fetch and no need of matplotlib."""
 
 import base64
-import io
 import math
+import struct
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jinja2
 import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
 from posenc.plot.charts import DIVERGING, Chart, Heatmap, blend
 
@@ -64,6 +64,12 @@ def _axis(
 
 def _png(chart: Heatmap) -> str:
     pixels = blend(DIVERGING, chart.values.nan_to_num(0).numpy() / (2 * chart.limit()) + 0.5)
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "png")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    height, width, _ = pixels.shape
+    rows = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # each starts with a 0, for no filter
+    header = struct.pack(">II5B", width, height, 8, 2, 0, 0, 0)  # 8 bits each of red, green and blue
+    chunks = _chunk(b"IHDR", header) + _chunk(b"IDAT", zlib.compress(rows.tobytes())) + _chunk(b"IEND", b"")
+    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from posenc import Additive, GridBias, QueryTemperature, RelativeBias, RotaryBase, Sinusoidal
+from posenc._text import escaped
 from posenc.plot import grids, relative, tables
 from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart
 from posenc.plot.figures import Axes, Figure, draw
@@ -35,7 +36,7 @@ def encodings(found: Inspection) -> "Figure":
     drawn = [(part, chart) for part in found.parts if (chart := _chart(part))]
     if not drawn:
         raise ValueError(f"{found.model} has no encoding that can be drawn")
-    title = _printable(found.model)
+    title = escaped(found.model)
     if len(drawn) > _MOST_PANELS:
         title += f" ({_MOST_PANELS} of its {len(drawn)} encodings)"
         drawn = [drawn[i * (len(drawn) - 1) // (_MOST_PANELS - 1)] for i in range(_MOST_PANELS)]
@@ -92,7 +93,7 @@ def _loss_chart(found: Evaluation) -> LineChart:
         _line(score.method, middles, [math.nan if loss is None else loss for loss in score.curve])
         for score in sorted(found.scores, key=lambda score: score.method == SLIDING)  # it is drawn over its twin
     ]
-    return LineChart(_printable(found.model), "position", "loss (nats per token)", lines)
+    return LineChart(escaped(found.model), "position", "loss (nats per token)", lines)
 
 
 def _rates(method: str, places: list[float], rates: list[Rate]) -> list[Line]:
@@ -143,7 +144,3 @@ def _wavelengths(rotary: RotaryBase) -> Chart:
 
 def _middle(values: torch.Tensor) -> tuple[int, ...]:
     return tuple(side // 2 for side in values.shape)
-
-
-def _printable(name: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in name)

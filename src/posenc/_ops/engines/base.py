@@ -9,7 +9,7 @@ from posenc._ops.angles import Angles, Source
 from posenc._ops.reference import Channels
 
 
-class Pairs(NamedTuple):
+class Pairing(NamedTuple):
     """Which channels turn together, and how."""
 
     interleaved: bool
@@ -34,10 +34,10 @@ class Engine:
         """`x * input_scale` plus the waves, which are computed in the dtype of `channels`."""
         raise NotImplementedError
 
-    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
         raise NotImplementedError
 
-    def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> None:
+    def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> None:
         """No channels are skipped."""
-        for x, out in zip(xs, self.rotate(xs, source, pairs), strict=True):
+        for x, out in zip(xs, self.rotate(xs, source, pairing), strict=True):
             x.copy_(out)

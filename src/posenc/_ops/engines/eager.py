@@ -11,7 +11,7 @@ from torch import Tensor
 
 from posenc._ops import reference, table_cache
 from posenc._ops.angles import Angles, Source, Tables, is_fractional, working_dtype
-from posenc._ops.engines.base import Engine, Pairs
+from posenc._ops.engines.base import Engine, Pairing
 from posenc._ops.reference import Channels
 
 PHASE_ELEMENTS = 2**17  # of 64-bit phases, in a block
@@ -40,19 +40,19 @@ class Eager(Engine):
             torch.add(rows, given, alpha=input_scale, out=target)
         return out
 
-    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
         x = xs[0]
-        if pairs.interleaved and x.numel() > FEW_ELEMENTS and (x.is_cpu or x.is_cuda):
-            turns = _as_complex(self._rotation_rows(source, "complex", x, pairs.seq_axis))
-            factors: Sequence[Tensor] = [turns.conj() if pairs.inverse else turns]
+        if pairing.interleaved and x.numel() > FEW_ELEMENTS and (x.is_cpu or x.is_cuda):
+            turns = _as_complex(self._rotation_rows(source, "complex", x, pairing.seq_axis))
+            factors: Sequence[Tensor] = [turns.conj() if pairing.inverse else turns]
         else:
-            factors = self.factors(source, x, pairs)
-        return [_rotated_in_blocks(x, factors, pairs) for x in xs]
+            factors = self.factors(source, x, pairing)
+        return [_rotated_in_blocks(x, factors, pairing) for x in xs]
 
-    def factors(self, source: Source, x: Tensor, pairs: Pairs) -> Sequence[Tensor]:
+    def factors(self, source: Source, x: Tensor, pairing: Pairing) -> Sequence[Tensor]:
         """Cosines and signed sines, each as wide as the rotated channels."""
-        cos, sin = self._rotation_rows(source, ROTATIONS[pairs.interleaved], x, pairs.seq_axis).chunk(2, -1)
-        return cos, -sin if pairs.inverse else sin
+        cos, sin = self._rotation_rows(source, ROTATIONS[pairing.interleaved], x, pairing.seq_axis).chunk(2, -1)
+        return cos, -sin if pairing.inverse else sin
 
     def _rotation_rows(self, source: Source, layout: str, x: Tensor, seq_axis: int) -> Tensor:
         width = (2 if layout == "complex" else 4) * source[0].shape[-1]
@@ -82,9 +82,9 @@ class Functional(Eager):
     def add(self, x: Tensor, angles: Angles, channels: Channels, seq_axis: int, input_scale: float) -> Tensor:
         return reference.add(x, self._rows(angles, x.shape[seq_axis], channels, x, seq_axis), input_scale)
 
-    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
-        factors = self.factors(source, xs[0], pairs)
-        return [rotated(x, factors, pairs.interleaved, pairs.skipped, may_overwrite=False) for x in xs]
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
+        factors = self.factors(source, xs[0], pairing)
+        return [rotated(x, factors, pairing.interleaved, pairing.skipped, may_overwrite=False) for x in xs]
 
 
 EAGER = Eager()
@@ -114,13 +114,13 @@ def rotated(
     return out if is_whole else reference.with_other_channels(x, out, skipped)
 
 
-def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairs: Pairs) -> Tensor:
+def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairing: Pairing) -> Tensor:
     if x.dtype == working_dtype(x.dtype) or not x.is_cpu or x.numel() <= INPUT_ELEMENTS:
-        return rotated(x, factors, pairs.interleaved, pairs.skipped)
-    out, axis = torch.empty_like(x), pairs.seq_axis - x.ndim
+        return rotated(x, factors, pairing.interleaved, pairing.skipped)
+    out, axis = torch.empty_like(x), pairing.seq_axis - x.ndim
     for block in _blocks(x, axis, INPUT_ELEMENTS):
         wide, some_factors = x.narrow(axis, *block).float(), [factor.narrow(axis, *block) for factor in factors]
-        out.narrow(axis, *block).copy_(rotated(wide, some_factors, pairs.interleaved, pairs.skipped))
+        out.narrow(axis, *block).copy_(rotated(wide, some_factors, pairing.interleaved, pairing.skipped))
     return out
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from posenc._ops import reference, table_cache
 from posenc._ops.angles import Angles, Source
-from posenc._ops.engines.base import Engine, Pairs
+from posenc._ops.engines.base import Engine, Pairing
 from posenc._ops.reference import Channels
 
 
@@ -53,8 +53,8 @@ class Native(Engine):
         self.kernels.sinusoid(x, out, angles, channels.layout, seq_axis, input_scale)
         return out
 
-    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
-        interleaved, seq_axis, inverse, skipped = pairs
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
+        interleaved, seq_axis, inverse, skipped = pairing
         xs, outs = zip(*map(_with_output, xs), strict=True)
         given, targets = xs, outs
         if skipped:
@@ -64,10 +64,10 @@ class Native(Engine):
         self.kernels.rotate(given, targets, source, interleaved, seq_axis, inverse)
         return outs
 
-    def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> None:
+    def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> None:
         if any(x.stride(-1) != 1 for x in xs):
-            return super().rotate_in_place(xs, source, pairs)
-        self.kernels.rotate(xs, xs, source, pairs.interleaved, pairs.seq_axis, pairs.inverse)
+            return super().rotate_in_place(xs, source, pairing)
+        self.kernels.rotate(xs, xs, source, pairing.interleaved, pairing.seq_axis, pairing.inverse)
         torch.autograd.graph.increment_version(xs)  # so that autograd notices if it had saved one of them
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posenc._ops import reference, table_cache
 from posenc._ops.angles import Angles, Source, working_dtype
-from posenc._ops.engines.base import Engine, Pairs
+from posenc._ops.engines.base import Engine, Pairing
 from posenc._ops.reference import Channels
 from posenc._ops.torch_compat import constant_in_graphs, exporting
 
@@ -27,15 +27,15 @@ class Traced(Engine):
         rows = _rows(angles, x.shape[seq_axis], channels, x.device)
         return reference.add(x, reference.align(rows, x.ndim, seq_axis), input_scale)
 
-    def rotate(self, xs: Sequence[Tensor], source: Source, pairs: Pairs) -> Sequence[Tensor]:
-        length, dtype, count = xs[0].shape[pairs.seq_axis], working_dtype(xs[0].dtype), source[0].shape[-1]
+    def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
+        length, dtype, count = xs[0].shape[pairing.seq_axis], working_dtype(xs[0].dtype), source[0].shape[-1]
         if isinstance(source, Angles):
             both = _rows(source, length, Channels("cos_sin", 2 * count, dtype), xs[0].device)
             cos, sin = both[..., :count], both[..., count:]
         else:
             cos, sin = reference.cos_sin(source, length, dtype)
-        sin = -sin if pairs.inverse else sin
-        return [reference.rotate(x, cos, sin, pairs.interleaved, pairs.seq_axis, pairs.skipped) for x in xs]
+        sin = -sin if pairing.inverse else sin
+        return [reference.rotate(x, cos, sin, pairing.interleaved, pairing.seq_axis, pairing.skipped) for x in xs]
 
 
 def _rows(angles: Angles, length: int, channels: Channels, device: torch.device) -> Tensor:

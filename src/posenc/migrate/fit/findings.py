@@ -15,7 +15,7 @@ from posenc.migrate.fit.tables import Fit, fit_module, stored_identity
 from posenc.migrate.form import Form
 from posenc.migrate.probe.attention import Survey
 from posenc.migrate.probe.experiments import Experiments, batch_axes
-from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.recorder import ModuleCall
 from posenc.migrate.record.sandbox import joined, own_tensors, tensors_in
 from posenc.migrate.replacement import Replacement
 from posenc.migrate.report import wording
@@ -212,7 +212,7 @@ class _Search:
         options = {name: getattr(fit.sinusoid, name) for name in ("dim", "base", "layout", "freq_shift", "start")}
         return Convention(**options, input_scale=fit.sinusoid.input_scale, axis=axis, dropout=fit.dropout)
 
-    def pairs(self, path: str) -> Iterator[tuple[Call, Call]]:
+    def pairs(self, path: str) -> Iterator[tuple[ModuleCall, ModuleCall]]:
         """Each call of a module, with the same call in a run whose batch differs."""
         other = self.experiments.other_batch
         return zip(self.base.calls.get(path, []), other.calls.get(path, []) if other else [], strict=False)

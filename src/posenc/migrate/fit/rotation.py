@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from posenc import Rotary, RotaryBase, scaling
 from posenc.functional import PairLayout
-from posenc.identify import Formula, identify_frequencies, tolerance
+from posenc.identify import FrequencyFit, identify_frequencies, tolerance
 
 FIRST_MERGE = 256  # bfloat16 holds every integer up to here, so equal rows before it are meant
 _MOST_GROUPS = 8
@@ -170,7 +170,7 @@ def _pairings(head_dim: int) -> Iterator[Pairs]:
             yield from (Pairs("half", first, width), Pairs("interleaved", first, width))
 
 
-def _frequency_options(rotation: Rotation, formula: Formula | None, gain: float) -> dict[str, Any]:
+def _frequency_options(rotation: Rotation, formula: FrequencyFit | None, gain: float) -> dict[str, Any]:
     rule = formula.rule if formula else None
     is_usual = abs(gain / (rule or scaling.Scaling()).gain - 1) <= float(
         (rotation.errors[0] / rotation.frequencies[0]).abs()

@@ -13,8 +13,8 @@ from posenc import Encoding, Learned, Sinusoidal
 from posenc.identify import NEAR, Identity, first_mismatch, identify, is_waves, with_options
 from posenc.migrate.fit.rotation import FIRST_MERGE
 from posenc.migrate.form import Form
-from posenc.migrate.probe.modules import Layout, Probe, Unexplained, UnknownCall
-from posenc.migrate.record.recorder import Call
+from posenc.migrate.probe.modules import Layout, ModuleProbe, Unexplained, UnknownCall
+from posenc.migrate.record.recorder import ModuleCall
 from posenc.migrate.record.sandbox import all_tensors, tensors_in, with_noise
 from posenc.migrate.replacement import Replacement
 from posenc.migrate.report.problems import Problem
@@ -47,17 +47,17 @@ class Fit:
         self.sample = table[:SAMPLE_ROWS].detach().to("cpu", copy=True)
 
 
-def fit_module(module: nn.Module, calls: Sequence[Call]) -> Fit | None:
+def fit_module(module: nn.Module, calls: Sequence[ModuleCall]) -> Fit | None:
     """None for a module that shows no sign of positions."""
-    probe = Probe(module, calls)
+    probe = ModuleProbe(module, calls)
     if not isinstance(probe.first, Tensor) and type(probe.first) is not int:
         return None
     zeros = [weight for weight in module.parameters() if weight.requires_grad and weight.ndim > 1 and not weight.any()]
     with with_noise(zeros):  # a learned table may start as zeros
-        return _fit(Probe(module, calls) if zeros else probe)
+        return _fit(ModuleProbe(module, calls) if zeros else probe)
 
 
-def _fit(probe: Probe) -> Fit | None:
+def _fit(probe: ModuleProbe) -> Fit | None:
     fit = Fit("unexplained")
     try:
         layout = Layout(probe)
@@ -86,7 +86,7 @@ def _could_be_waves(rows: Tensor) -> bool:
     return bool((rows.abs() <= 1).all() and rows.float().square().mean() > 0.1)
 
 
-def _constant(probe: Probe, layout: Layout) -> Fit | None:
+def _constant(probe: ModuleProbe, layout: Layout) -> Fit | None:
     """One vector for all tokens. It is a mere bias unless it changes with their number or comes from a sinusoid."""
     if not isinstance(probe.first, Tensor) or probe.first.ndim < 2:
         return None
@@ -111,7 +111,7 @@ def _constant(probe: Probe, layout: Layout) -> Fit | None:
     return fit
 
 
-def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
+def _fit_table(probe: ModuleProbe, layout: Layout, fit: Fit) -> Fit | None:
     assert fit.form is not None
     weights = dict(probe.module.named_parameters())
     sample = layout.table(layout.shape[layout.rows_axis])
@@ -165,7 +165,7 @@ def _fit_table(probe: Probe, layout: Layout, fit: Fit) -> Fit | None:
     return fit
 
 
-def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
+def _learned(probe: ModuleProbe, layout: Layout, fit: Fit) -> Fit:
     assert fit.form is not None
     if not trial.is_linear(probe, layout):
         raise Unexplained("it has a learned table, and does more than add it")
@@ -184,7 +184,7 @@ def _learned(probe: Probe, layout: Layout, fit: Fit) -> Fit:
     return fit
 
 
-def _returns_a_trained_table(probe: Probe) -> bool:
+def _returns_a_trained_table(probe: ModuleProbe) -> bool:
     results = tensors_in(probe.run(probe.calls[0]))
     tables = [weight.squeeze() for weight in probe.module.parameters() if weight.requires_grad]
     return any(
@@ -194,7 +194,7 @@ def _returns_a_trained_table(probe: Probe) -> bool:
     )
 
 
-def _slip_on_the_example(probe: Probe, layout: Layout) -> dict[Problem, str]:
+def _slip_on_the_example(probe: ModuleProbe, layout: Layout) -> dict[Problem, str]:
     """A module may follow a formula at the example's length, and rescale its positions at any other."""
     length = probe.first.shape[layout.rows_axis] if isinstance(probe.first, Tensor) else probe.first
     table = layout.table(length)
@@ -232,7 +232,7 @@ def _in_order(form: Form, table: Tensor) -> tuple[Form, Tensor, int | None]:
     return form, table, None
 
 
-def _input_scale(probe: Probe, layout: Layout) -> float:
+def _input_scale(probe: ModuleProbe, layout: Layout) -> float:
     if not any(layout.reads_values) or layout.form is None or layout.form.main != "input":
         return 1.0
     index, large = layout.reads_values.index(True), 256

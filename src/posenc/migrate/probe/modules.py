@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from posenc.migrate.form import REQUIRED, Argument, Axis, Form, Output, Role
 from posenc.migrate.record.reading import Reads
-from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.recorder import ModuleCall
 from posenc.migrate.record.sandbox import Sandbox, all_tensors, cloned, tensors_in
 
 #: Sizes for the axes of a probe. None of them is 2n − 1 for another, so each axis of a result can be traced back.
@@ -27,10 +27,10 @@ class UnknownCall(Unexplained):
     """Its arguments mean something that a replacement could not follow."""
 
 
-class Probe:
+class ModuleProbe:
     """Calls a module with a chosen first argument. Its other arguments are at their defaults, or neutral."""
 
-    def __init__(self, module: nn.Module, calls: Sequence[Call]) -> None:
+    def __init__(self, module: nn.Module, calls: Sequence[ModuleCall]) -> None:
         self.module, self.calls, self.sandbox = module, calls, Sandbox(module)
         self.defaults = _defaults(module, calls)
         self.example = self.named(calls[0])
@@ -40,19 +40,21 @@ class Probe:
         self.numbers = [value for value in vars(module).values() if type(value) is int]
         self.reads = Reads(module)
 
-    def named(self, call: Call) -> dict[str, Any]:
+    def named(self, call: ModuleCall) -> dict[str, Any]:
         given = dict(zip(self.defaults, call.args, strict=False)) | call.kwargs
         return {name: given.get(name, default) for name, default in self.defaults.items()}
 
-    def call(self, first: Any, **others: Any) -> Call:
+    def call(self, first: Any, **others: Any) -> ModuleCall:
         neutral = {
             name: _neutral(self.example[name], first, self.first)
             for name, default in list(self.defaults.items())[1:]
             if default is REQUIRED
         }
-        return Call((first,), neutral | others)
+        return ModuleCall((first,), neutral | others)
 
-    def run(self, call: Call, *, training: bool = False, stand_in: nn.Module | None = None, times: int = 1) -> Any:
+    def run(
+        self, call: ModuleCall, *, training: bool = False, stand_in: nn.Module | None = None, times: int = 1
+    ) -> Any:
         """The result of the module, or of another in its place. None if it raises, as it may on made-up input."""
         module = self.module if stand_in is None else stand_in.train(training)
         with self.sandbox.run(self.devices, training=training):
@@ -84,7 +86,7 @@ class Layout:
     `form` is None for a module whose result does not change along any axis of tokens.
     """
 
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: ModuleProbe) -> None:
         self.probe = probe
         self.form: Form | None = None
         self.shape: list[int] = list(probe.first.shape) if isinstance(probe.first, Tensor) else [probe.first]
@@ -259,7 +261,7 @@ def _varied_axes(x: Tensor) -> list[int]:
     return [axis for axis in range(x.ndim) if (x - x.narrow(axis, 0, 1)).abs().max() > noise]
 
 
-def _defaults(module: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
+def _defaults(module: nn.Module, calls: Sequence[ModuleCall]) -> dict[str, Any]:
     """The default of each parameter of `forward`. Of `**kwargs`, only those that the model was seen to pass."""
     parameters = inspect.signature(module.forward).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}

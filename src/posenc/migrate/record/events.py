@@ -71,7 +71,7 @@ class Projection:
 
 
 @dataclass(eq=False)
-class Product:
+class ContentProduct:
     """Content times content: `(groups, rows, channels)` and `(groups, columns, channels)`, with their history."""
 
     order: int
@@ -122,7 +122,7 @@ class Attention:
     identity: frozenset[WeightKey | None] = frozenset()
 
 
-def arrange(products: Sequence[Product], scores: Tensor, axis: int) -> Arranged | None:
+def arrange(products: Sequence[ContentProduct], scores: Tensor, axis: int) -> Arranged | None:
     """Latent attention sums two products, which is one product of wider vectors."""
     found = [_arrange_one(product, scores, axis % scores.ndim) for product in products]
     parts = [part for part in found if part is not None]
@@ -132,7 +132,7 @@ def arrange(products: Sequence[Product], scores: Tensor, axis: int) -> Arranged 
     return Arranged(q, k, parts[0].scores.to("cpu", torch.float32, copy=True))
 
 
-def _arrange_one(product: Product, scores: Tensor, axis: int) -> Arranged | None:
+def _arrange_one(product: ContentProduct, scores: Tensor, axis: int) -> Arranged | None:
     q, k = product.left, product.right
     if scores.ndim < 2:
         return None

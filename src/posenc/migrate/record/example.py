@@ -21,7 +21,7 @@ _MOST_ATTEMPTS = 24
 
 
 @dataclass(frozen=True)
-class Part:
+class ExampleTensor:
     tensor: Tensor
     name: str  # of its argument
     role: Role
@@ -32,7 +32,7 @@ class Example:
     """`parts` are the tensors in `inputs`, each once. The first is the `lead`, which is taken to hold the sequence."""
 
     inputs: Inputs
-    parts: tuple[Part, ...]
+    parts: tuple[ExampleTensor, ...]
     batch_dim: int | None
 
     @classmethod
@@ -42,7 +42,7 @@ class Example:
         named = [*zip(names, args, strict=False), *kwargs.items()]
         tensors = {id(x): (x, name) for name, value in reversed(named) for x in reversed(tensors_in(value))}
         found = [tensors[key] for key in dict.fromkeys(id(x) for _, value in named for x in tensors_in(value))]
-        parts = [Part(x, name, _role(x, name.lower(), index)) for index, (x, name) in enumerate(found)]
+        parts = [ExampleTensor(x, name, _role(x, name.lower(), index)) for index, (x, name) in enumerate(found)]
         parts.sort(key=lambda part: (part.role != "tokens", -_likeness_to_tokens(part.tensor)))
         example = cls(inputs, tuple(parts), batch_dim)
         if example.lead is not None and batch_dim is not None and batch_dim >= example.lead.ndim:
@@ -70,7 +70,7 @@ class Example:
         """None unless the lead is a sequence, as an image is not."""
         return self.lead.shape[self.axis] if self.lead is not None and self._is_sequence(self.parts[0]) else None
 
-    def changed(self, change: Callable[[Part], Tensor]) -> "Example":
+    def changed(self, change: Callable[[ExampleTensor], Tensor]) -> "Example":
         parts = tuple(replace(part, tensor=change(part)) for part in self.parts)
         new = {id(old.tensor): part.tensor for old, part in zip(self.parts, parts, strict=True)}
         return replace(self, inputs=tree_map_only(Tensor, lambda x: new[id(x)], self.inputs), parts=parts)
@@ -107,15 +107,15 @@ class Example:
             axes = dict(zip(map(id, self.parts), choice, strict=True))
             yield self.changed(lambda part: repeated(part.tensor, axes[id(part)], rows))  # noqa: B023
 
-    def _possible_batch_axes(self, part: Part) -> list[int | None]:
+    def _possible_batch_axes(self, part: ExampleTensor) -> list[int | None]:
         axes = [axis for axis, size in enumerate(part.tensor.shape) if size == self.rows]
         return [*sorted(axes, key=lambda axis: axis != self.batch_dim), None]
 
-    def _is_sequence(self, part: Part) -> bool:
+    def _is_sequence(self, part: ExampleTensor) -> bool:
         extra_axes = part.tensor.ndim - (self.batch_dim is not None)
         return part.role == "tokens" and 1 <= extra_axes <= 2
 
-    def _uniform(self, part: Part, lowest_id: int) -> Tensor:
+    def _uniform(self, part: ExampleTensor, lowest_id: int) -> Tensor:
         x = part.tensor
         if not x.numel():
             return x
@@ -137,7 +137,7 @@ class Example:
             return _counted(x, x.shape, _axes_of(x, {self.length})[-1 if self.axis else 0])
         return x
 
-    def _resized(self, part: Part, sizes: set[int], length: int) -> Tensor:
+    def _resized(self, part: ExampleTensor, sizes: set[int], length: int) -> Tensor:
         x, axes = part.tensor, _axes_of(part.tensor, sizes)
         if part.role == "tokens":
             axes = [self.axis] if self._is_sequence(part) and self.axis in axes else []

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from posenc._ops import torch_compat
 from posenc.migrate.record import dense
-from posenc.migrate.record.events import Attention, Product, Projection, Site, WeightKey, arrange
+from posenc.migrate.record.events import Attention, ContentProduct, Projection, Site, WeightKey, arrange
 from posenc.migrate.record.sandbox import all_tensors, is_plain, tensors_in
 
 #: In a sparse vector one channel of each pair is nearly zero, so that even a tiny angle survives rounding.
@@ -50,7 +50,7 @@ class Origin:
     weights: frozenset[str] = frozenset()
     projections: frozenset[Projection] = frozenset()
     sites: frozenset[Site] = frozenset()
-    products: frozenset[Product | None] = frozenset()
+    products: frozenset[ContentProduct | None] = frozenset()
 
     def __or__(self, other: "Origin") -> "Origin":
         return Origin(**{name: value | vars(other)[name] for name, value in vars(self).items()})
@@ -217,7 +217,7 @@ class Flow(torch_compat.DispatchMode):
         if left.is_content and right.is_content:
             rows, columns = (x.reshape(-1, *x.shape[-2:]) for x in (a, b.mT))
             sides = left.projections, right.projections
-            product = Product(next(self._count), rows, columns, sides, left.sites | right.sites)
+            product = ContentProduct(next(self._count), rows, columns, sides, left.sites | right.sites)
             result = func(*added, *(map(torch.zeros_like, (a, b)) if self._substitute else (a, b)), **kwargs)
             made = Origin(is_content=True, marks=origin.marks, products=frozenset([product])) | self.origin_of(added)
             return self._set(result, self._with_site("bias", (*added, self._set(result, made)), made))

@@ -24,7 +24,7 @@ _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _MIXERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -45,7 +45,7 @@ class Recording:
     """`calls` and `queries` are by the path of a module, and `additions` by that of a tensor."""
 
     outputs: list[Tensor] = field(default_factory=list)
-    calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[str, list[ModuleCall]] = field(default_factory=lambda: defaultdict(list))
     additions: dict[str, list[Addition]] = field(default_factory=lambda: defaultdict(list))
     queries: dict[str, torch.Size] = field(default_factory=dict)  # the shape that each attention layer was given
     has_recurrence: bool = False
@@ -140,9 +140,9 @@ class _Watcher(TorchFunctionMode):
         @functools.wraps(forward)
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if may_encode and len(self.recording.calls[path]) < _MOST_CALLS:
-                self.recording.calls[path].append(Call(*cloned((args, kwargs))))
-            if isinstance(module, nn.MultiheadAttention) and isinstance(Call(args, kwargs).first, Tensor):
-                self.recording.queries.setdefault(path, Call(args, kwargs).first.shape)
+                self.recording.calls[path].append(ModuleCall(*cloned((args, kwargs))))
+            if isinstance(module, nn.MultiheadAttention) and isinstance(ModuleCall(args, kwargs).first, Tensor):
+                self.recording.queries.setdefault(path, ModuleCall(args, kwargs).first.shape)
             self.recording.has_recurrence |= isinstance(module, _RECURRENT)
             self.running.append(path)
             try:

@@ -149,7 +149,7 @@ def _held(values: list[Any]) -> list[Any]:
 
 
 def _is_shared(value: Any) -> bool:
-    """With the rest of the program, as posenc's kept tables are."""
+    """With the rest of the program, as posenc's cached tables are."""
     is_ours = type(value).__module__.startswith("posenc.")
     return is_ours or callable(value) or isinstance(value, (ModuleType, logging.Logger))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from posenc import Compose, Encoding
+from posenc._text import escaped
 from posenc.migrate.report.problems import ADVICE, Problem
 
 if TYPE_CHECKING:
@@ -31,12 +32,12 @@ class Section(NamedTuple):
 def as_text(audit: "Audit") -> str:
     lines = []
     for title, rows, _ in sections(audit):
-        lines.append(_printable(title))
+        lines.append(escaped(title))
         for label, text in rows:
             width = 10**6 if label in (CODE, "where") else _WIDTH  # these stay on one line, to be copied
             start = f"  {label}".ljust(_INDENT)
             wrapper = textwrap.TextWrapper(width, start, " " * _INDENT, break_long_words=False, break_on_hyphens=False)
-            lines += wrapper.wrap(_printable(text))
+            lines += wrapper.wrap(escaped(text))
         lines.append("")
     return "\n".join([*lines, textwrap.fill(summary(audit), _WIDTH)])
 
@@ -144,8 +145,3 @@ def _sentence(text: str) -> str:
     """A path or a name from the user's code keeps its case."""
     first = text.partition(" ")[0]
     return f"{text[0].upper() + text[1:] if first in _OPENINGS else text}."
-
-
-def _printable(text: str) -> str:
-    """A module's name may hold a terminal's control codes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

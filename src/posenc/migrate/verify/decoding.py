@@ -67,7 +67,7 @@ def _rows(site: Site, batch_dim: int | None) -> Tensor:
 
 
 @dataclass
-class _Layer:
+class _LayerSteps:
     calls: int = 0
     tokens: int = 0  # that it has been given since its cache was last empty
     slots: int = 0  # how many keys its last call had
@@ -77,7 +77,7 @@ class _Layer:
 class _Watch:
     def __init__(self, survey: Survey, readings: Sequence[Reading], tables: dict[Site, Tensor]) -> None:
         self.readings, self.tables, self.batch_dim = readings, tables, survey.example.batch_dim
-        self.layers: dict[int, _Layer] = {}
+        self.layers: dict[int, _LayerSteps] = {}
         self.found = Outcome()
         self.earlier: dict[Site, tuple[int, int]] = {}  # for each table, the next row and the keys then
 
@@ -91,7 +91,7 @@ class _Watch:
         first = call.q[0, 0]
         index, reading = min(known, key=lambda item: _unlikeness(first, item[1]))
         call = _unfolded(call, reading)
-        layer = self.layers.setdefault(index, _Layer())
+        layer = self.layers.setdefault(index, _LayerSteps())
         seen = visible(call.scores) & call.k.any(-1)[:, None]
         queries, keys = seen.shape[1], int(seen[:: reading.heads, -1].sum(-1).max())
         has_grown = layer.calls > 0 and call.k.shape[1] == layer.slots + queries

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from posenc import Learned, Sinusoidal
 from posenc.identify import first_mismatch, rounding_of, tolerance
 from posenc.migrate.form import Form, Role
-from posenc.migrate.probe.modules import Layout, Probe, Unexplained, UnknownCall
+from posenc.migrate.probe.modules import Layout, ModuleProbe, Unexplained, UnknownCall
 from posenc.migrate.record.reading import is_constant
-from posenc.migrate.record.recorder import Call
+from posenc.migrate.record.recorder import ModuleCall
 from posenc.migrate.record.sandbox import all_tensors, cloned, tensors_in
 from posenc.migrate.replacement import Replacement, StoredTensor
 
@@ -19,7 +19,7 @@ _TRAINING_CALLS = 40
 
 
 def replacement(
-    probe: Probe, layout: Layout, form: Form, sinusoid: Sinusoidal, rate: float, table: Tensor
+    probe: ModuleProbe, layout: Layout, form: Form, sinusoid: Sinusoidal, rate: float, table: Tensor
 ) -> Replacement:
     """A module that can take the probed one's place, or `Unexplained` with the trial that failed."""
     ours = tried(probe, layout, form, sinusoid, rate, table)
@@ -28,7 +28,7 @@ def replacement(
 
 
 def tried(
-    probe: Probe, layout: Layout, form: Form, sinusoid: Sinusoidal | Learned, rate: float, table: Tensor
+    probe: ModuleProbe, layout: Layout, form: Form, sinusoid: Sinusoidal | Learned, rate: float, table: Tensor
 ) -> Replacement:
     """A module that equals the probed one in every trial."""
     form, dtype = _with_dtypes(probe, layout, form)
@@ -41,7 +41,7 @@ def tried(
     return trial.ours
 
 
-def with_dropout(probe: Probe, layout: Layout, form: Form) -> tuple[Form, float]:
+def with_dropout(probe: ModuleProbe, layout: Layout, form: Form) -> tuple[Form, float]:
     """In training, dropout zeroes some values and scales the rest by 1 / (1 − rate)."""
     call = probe.call(_random(probe, layout, layout.shape))
     calm = tensors_in(probe.run(call))
@@ -70,13 +70,13 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
-def is_linear(probe: Probe, layout: Layout) -> bool:
+def is_linear(probe: ModuleProbe, layout: Layout) -> bool:
     """Whether equal steps in the input make equal steps in the result, as when a table is added."""
     results = [probe.outputs(probe.filled(layout.shape, value)) for value in (1, 2, 3)]
     return all(torch.allclose(a + c, 2 * b, 0.02, 0.02) for a, b, c in zip(*results, strict=False))
 
 
-def _with_dtypes(probe: Probe, layout: Layout, form: Form) -> tuple[Form, torch.dtype]:
+def _with_dtypes(probe: ModuleProbe, layout: Layout, form: Form) -> tuple[Form, torch.dtype]:
     """Give the module an input in another dtype, to see which results follow it. Also gives the table's dtype."""
     first = probe.filled(layout.shape)
     results = others = probe.outputs(first)
@@ -93,7 +93,7 @@ def _with_dtypes(probe: Probe, layout: Layout, form: Form) -> tuple[Form, torch.
     return form, dtype
 
 
-def _random(probe: Probe, layout: Layout, shape: list[int]) -> Any:
+def _random(probe: ModuleProbe, layout: Layout, shape: list[int]) -> Any:
     first, generator = probe.filled(shape, layout.fill), torch.Generator().manual_seed(0)
     if layout.form is not None and layout.form.main == "positions":
         return torch.randint(layout.shape[layout.rows_axis], shape, generator=generator, device="cpu").to(first)
@@ -113,7 +113,7 @@ class _Untouchable:
 
 
 class _Trial:
-    def __init__(self, probe: Probe, layout: Layout, ours: Replacement, table: Tensor) -> None:
+    def __init__(self, probe: ModuleProbe, layout: Layout, ours: Replacement, table: Tensor) -> None:
         self.probe, self.layout, self.ours = probe, layout, ours
         self.rounding = rounding_of(table)
         self.length = layout.shape[layout.rows_axis]
@@ -127,7 +127,7 @@ class _Trial:
         shape[self.layout.rows_axis] = length or self.length
         return _random(self.probe, self.layout, shape)
 
-    def agrees(self, call: Call, **how: Any) -> bool | None:
+    def agrees(self, call: ModuleCall, **how: Any) -> bool | None:
         """None where the old module fails or gives nothing."""
         theirs = self.probe.run(call, **how)
         if theirs is None or any(x.numel() == 0 for x in tensors_in(theirs)):
@@ -200,7 +200,7 @@ class _Trial:
     def check_behaviour(self) -> None:
         probe, first = self.probe, self.input()
         usual = probe.call(first)
-        trials: list[tuple[str, Call, dict[str, Any]]] = [
+        trials: list[tuple[str, ModuleCall, dict[str, Any]]] = [
             ("on the model's own input", call, {}) for call in probe.calls
         ]
         trials += [("on random input", usual, {}), ("when it is called again", usual, {"times": 2})]
@@ -219,7 +219,7 @@ class _Trial:
         if any(self.layout.reads_values) and self.ours._form.main == "input" and not self.passes_gradients(first):
             raise Unexplained("it holds the sinusoid, but stops the gradient of its input")
 
-    def trains_alike(self, call: Call) -> bool:
+    def trains_alike(self, call: ModuleCall) -> bool:
         """Whether training adds nothing but dropout, over enough calls for a rare augmentation to show."""
         calm, keep = tensors_in(self.probe.run(call)), 1 - self.ours.dropout.p
         with self.probe.sandbox.run(self.probe.devices, training=True):
@@ -257,7 +257,7 @@ class _Trial:
             self.change(ranks=tuple(sorted(ranks)))
 
 
-def _inherit(probe: Probe, layout: Layout, ours: Replacement, sinusoid: Sinusoidal) -> None:
+def _inherit(probe: ModuleProbe, layout: Layout, ours: Replacement, sinusoid: Sinusoidal) -> None:
     """Take over the attributes that the rest of the model may read, the checkpoint's entries, and the modes."""
     module = probe.module
     with probe.sandbox.run(probe.devices):  # some modules make their table in the first call
@@ -289,7 +289,7 @@ def _inherit(probe: Probe, layout: Layout, ours: Replacement, sinusoid: Sinusoid
     ours.dropout.train(next((child for child in module.modules() if isinstance(child, nn.Dropout)), module).training)
 
 
-def _matters(probe: Probe, layout: Layout, tensor: Tensor) -> bool:
+def _matters(probe: ModuleProbe, layout: Layout, tensor: Tensor) -> bool:
     """Some modules keep one uninitialised number, only to learn their dtype and device from it."""
     if tensor.numel() != 1 or not tensor.is_floating_point():
         return True
