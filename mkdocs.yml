@@ -7,20 +7,11 @@ validation:
 hooks: [docs/add_explorer.py]
 nav:
   - index.md
-  - why-positions.md
-  - Explorer: explorer.html
-  - migration.md
-  - wiring.md
-  - choosing.md
-  - Schemes: [schemes.md, additive.md, rotary.md, biases.md, content.md, grids.md]
-  - writing-a-scheme.md
-  - Commands: [commands.md, compare.md, pretrained.md, models.md, engines.md]
-  - guarantees.md
-  - training-stacks.md
-  - performance.md
-  - gpu.md
+  - Learn: [why-positions.md, Explorer: explorer.html]
+  - Build a model: [wiring.md, schemes.md, additive.md, rotary.md, biases.md, grids.md, writing-a-scheme.md]
+  - Work on a model: [migration.md, pretrained.md]
+  - Look up: [commands.md, guarantees.md, performance.md, reference.md]
   - architecture.md
-  - reference.md
 markdown_extensions: [tables, fenced_code, "l2m4m:LaTeX2MathMLExtension"]  # formulas as MathML, with no script
 plugins:
   - search

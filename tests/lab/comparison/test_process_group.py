@@ -46,7 +46,7 @@ def test_two_processes_resume_and_match_one(trial, tiny, text, tmp_path):
         [
             *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
             *("--master-addr=127.0.0.1", f"--master-port={port}", script, text, tmp_path / "two"),
-            *(f"--{name.replace('_', '-')}={value}" for name, value in vars(tiny).items()),
+            *(f"--{name.removeprefix('num_').replace('_', '-')}={value}" for name, value in vars(tiny).items()),
         ],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,

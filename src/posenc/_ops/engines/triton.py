@@ -1,4 +1,9 @@
-"""The Triton kernel, as the `Kernels` of `native`."""
+"""The Triton kernel, as the `Kernels` of `native`.
+
+Each program loads a tile of tokens and channels from four heads, and computes the tile's angles once for all four.
+Loads are 128 bits wide where the address, the strides and the widths allow it. `WARPS`, `HEADS` and `MAX_PAIRS` size
+the tile.
+"""
 
 import math
 import os
