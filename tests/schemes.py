@@ -36,7 +36,7 @@ SCHEMES = {
     "composed": lambda: posenc.Compose(posenc.Rotary(HEAD_DIM), posenc.ALiBi(HEADS), posenc.T5Bias(HEADS)),
 }
 #: One of each base class, and one with lookups. CI gives only these to Triton, the compiler and ONNX.
-SAMPLE = "sinusoidal-scaled", "rotary-partial", "rerope-late", "t5", "grid-bias", "shaw"
+SAMPLE = "sinusoidal-scaled", "rotary-partial", "rerope", "t5", "grid-bias", "shaw"
 #: Those whose tables take no fractional positions.
 WHOLE = (
     "learned",

@@ -241,8 +241,9 @@ def test_tracing_neither_makes_nor_reads_a_table():
 
 
 @pytest.mark.parametrize("name", ["sinusoid", "half"])
-def test_selective_checkpointing_that_saves_everything(name):
-    pe, x = MODULES[name](), torch.randn(2, 2, 5, 32, requires_grad=True)
+@pytest.mark.parametrize("length", [1, 5])
+def test_selective_checkpointing_that_saves_everything(name, length):
+    pe, x = MODULES[name](), torch.randn(2, 2, length, 32, requires_grad=True)
     contexts = partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
     out = checkpoint(lambda x: run(pe, x).sin(), x, use_reentrant=False, context_fn=contexts)
     close(torch.autograd.grad(out.sum(), x)[0], torch.autograd.grad(run(pe, x).sin().sum(), x)[0], 5e-6)

@@ -181,10 +181,25 @@ def test_dropout_keeps_the_mean():
     assert abs(out.mean() - 1) < 0.02
 
 
-def test_second_derivatives():
+@pytest.mark.parametrize("causal", [False, True])
+def test_second_derivatives(causal, route):
     encoding = METHODS["self-extend"][0]
-    q, k, v = (x[:1, :1].detach().requires_grad_() for x in inputs(7))
-    assert torch.autograd.gradgradcheck(lambda *x: encoding.attend(*x, causal=True), (q, k, v), fast_mode=True)
+    (q, k, v), allowed = inputs(20), case("causal" if causal else "both ways", 20)[2]
+    ours = encoding.attend(*encoding.rotate(q, k), v, causal=causal)
+    found = []
+    for out in (ours, defined("self-extend", q, k, v, torch.arange(20), allowed)):
+        first = torch.autograd.grad(out.sum(), (q, v), create_graph=True)
+        found.append([torch.autograd.grad(x.square().sum(), k, retain_graph=True) for x in first])
+    assert_close(*found, atol=1e-9, rtol=0)
+
+
+@torch.no_grad()
+def test_weights_sum_to_one_under_the_lowest_finite_bias(route):
+    """transformers hides padding so."""
+    q, bias = torch.zeros(1, 20, 2, WIDTH).transpose(1, 2), torch.finfo().min * (torch.arange(20) < 10)
+    out = METHODS["rerope"][0].attend(q, q, q + 1, causal=True, bias=bias)
+    assert_close(out, q + 1)
+    assert out.is_contiguous()
 
 
 def test_a_leak_keeps_the_promises():

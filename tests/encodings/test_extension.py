@@ -239,6 +239,12 @@ class OwnAttend(posenc.Encoding):
         return 2 * super().attend(*arguments, **options)
 
 
+def test_compose_counts_only_the_heads_that_have_terms():
+    other, q = posenc.Encoding(), torch.randn(1, 4, 5, 4)
+    other.num_heads = 2
+    close(posenc.Compose(other, posenc.ALiBi(4)).attend(q, q, q), posenc.ALiBi(4).attend(q, q, q), 0)
+
+
 def test_compose_calls_a_part_that_has_its_own_attend():
     q = torch.randn(1, 2, 5, 4)
     close(

@@ -141,3 +141,13 @@ X = torch.zeros(2, 1, 5, 8)
 def test_errors(fail, message):
     with pytest.raises(ValueError, match=message):
         fail()
+
+
+@pytest.mark.parametrize("layout", ["half", "interleaved"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [8, 2100])
+def test_a_result_keeps_the_order_in_memory_and_may_be_edited(layout, dtype, length, backend):
+    q = torch.randn(1, length, 4, 64, dtype=dtype, requires_grad=True).transpose(1, 2)
+    out = posenc.Rotary(64, layout=layout)(q)
+    assert out.transpose(1, 2).is_contiguous()
+    assert not torch.autograd.grad(out.mul_(0).sum(), q)[0].any()

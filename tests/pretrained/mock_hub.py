@@ -1,4 +1,4 @@
-"""A hub on 127.0.0.1 that serves folders as the commits of owner/model."""
+"""A hub on 127.0.0.1 that serves folders as the commits of owner/model, or "model" for short."""
 
 import hashlib
 import json
@@ -30,8 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         if hub.is_down:
             return
-        info = re.fullmatch(r"/api/models/owner/model(?:/(?:revision|tree)/([^/?]+))?/?([^?]*)\??.*", self.path)
-        file = re.fullmatch(r"/owner/model/resolve/([^/]+)/(.+)", self.path)
+        info = re.fullmatch(r"/api/models/(?:owner/)?model(?:/revision/([^/?]+))?\??", self.path)
+        file = re.fullmatch(r"/(?:owner/)?model/resolve/([^/]+)/(.+)", self.path)
         if not info and not file:
             self.answer(404, {"X-Error-Code": "RepoNotFound"})
             return
@@ -41,8 +41,6 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(failure[0], {"X-Error-Code": failure[1]})
         elif commit not in hub.commits:
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        elif info and "/tree/" in self.path:
-            self.send_tree(commit, unquote(info[2]))
         elif info:
             self.send_listing(commit)
         else:
@@ -57,15 +55,6 @@ class Handler(BaseHTTPRequestHandler):
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         siblings = [{"rfilename": name} for name in (".gitattributes", *names)]
         self.answer(200, {}, json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode())
-
-    def send_tree(self, commit, inside):
-        folder = self.server.commits[commit]
-        entries = [
-            {"type": "file", "path": path.relative_to(folder).as_posix(), "size": path.stat().st_size, "oid": commit}
-            for path in (folder / inside).iterdir()
-            if path.is_file()
-        ]
-        self.answer(200, {}, json.dumps(entries).encode())
 
     def send_file(self, commit, name):
         hub = self.server

@@ -76,6 +76,17 @@ def test_truncated_weights(hub, remote, honours_range, kept):
         load("owner/model")
 
 
+@pytest.mark.parametrize("header", [b"[]", b'{"wpe.weight": 3}', b'{"wpe.weight": {}}'])
+def test_a_header_of_another_shape(hub, remote, header):
+    (remote / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        load("owner/model")
+
+
+def test_a_name_without_an_owner(hub, remote):
+    assert torch.equal(load("model").weight, table(remote))
+
+
 def test_a_push_in_the_middle_changes_nothing(hub, remote, tmp_path):
     checkpoint, first = Checkpoint("owner/model"), hub.refs["main"]
     tiny.save(tmp_path / "newer", "gpt2")

@@ -112,12 +112,26 @@ def test_patched_models_unpickle_in_a_new_process(tmp_path):
         assert_close(restored, run(unpatch(model), 40))
 
 
-def test_a_method_stays_when_the_attention_implementation_changes():
+@pytest.mark.parametrize("is_through_a_layer", [False, True])
+def test_a_method_stays_when_the_attention_implementation_changes(is_through_a_layer):
     model = patch(tiny.build("llama"), method="rerope")
     before = run(model, 40)
-    model.set_attn_implementation("eager")
+    if is_through_a_layer:
+        model.model.layers[0].self_attn.config._attn_implementation = "eager"
+    else:
+        model.set_attn_implementation("eager")
+    assert model.config._attn_implementation == "eager"
     assert_close(run(model, 40), before, atol=1e-4, rtol=0)
     assert (run(unpatch(model), 40) - before).abs().max() > 1e-2
+
+
+def test_short_input_goes_to_the_function_that_is_registered_now(monkeypatch):
+    model, calls = patch(tiny.build("llama"), method="rerope"), []
+    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    own = functions["sdpa"]
+    monkeypatch.setitem(functions._local_mapping, "sdpa", lambda *a, **k: calls.append(1) or own(*a, **k))
+    run(model)
+    assert len(calls) == model.config.num_hidden_layers
 
 
 def test_compiles_to_one_graph():

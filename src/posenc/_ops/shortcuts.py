@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from posenc._ops import table_cache
-from posenc._ops.backends import choose
+from posenc._ops.backends import FUNCTIONAL, choose
 from posenc._ops.engines import eager, traced
 from posenc._ops.torch_compat import autocasting, exporting
 
-_ROTATIONS = {"half": "rotate_half", "interleaved": "rotate_interleaved"}
 _WORKING = {
     dtype: torch.promote_types(dtype, torch.float32)
     for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)
@@ -26,7 +25,10 @@ _WORKING = {
 def add_sinusoid(x: Any, formula: bytes, layout: str, dim: int, start: int, offset: Any, seq_dim: int) -> Tensor | None:
     if type(x) is not Tensor or type(offset) is not int or x.is_nested:
         return None
-    if (name := choose(x).cache_name) is None:
+    engine = choose(x)
+    if engine is FUNCTIONAL:  # selective checkpointing needs the same operations whether or not a table is cached
+        return None
+    if (name := engine.cache_name) is None:
         # In a graph, each function that a call passes through becomes a guard, which is checked at every call.
         if not is_dynamo_compiling() or exporting():
             return None
@@ -53,7 +55,7 @@ def rotate(
     q, k = xs[0], xs[-1]
     if type(q) is not Tensor or type(k) is not Tensor or type(offset) is not int or q.is_nested or k.is_nested:
         return None
-    if choose(q) is not eager.EAGER or seq_dim != -2 or layout not in _ROTATIONS or q.numel() > eager.FEW_ELEMENTS:
+    if choose(q) is not eager.EAGER or seq_dim != -2 or layout not in eager.ROTATIONS or q.numel() > eager.FEW_ELEMENTS:
         return None
     if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
         return None
@@ -65,7 +67,9 @@ def rotate(
         return None
     if dtype != k.dtype or dtype not in _WORKING or q.device != k.device:
         return None
-    key = table_cache.rows_key(eager.EAGER.cache_name, formula, _ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain)
+    key = table_cache.rows_key(
+        eager.EAGER.cache_name, formula, eager.ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain
+    )
     if (table := table_cache.find(key, q)) is None:
         return None
     if positions is None:

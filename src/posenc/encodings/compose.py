@@ -35,7 +35,7 @@ class Compose(Encoding):
         self.axes = next(iter(axes), None)
         self.extra_channels = sum(part.extra_channels for part in parts)
         self.attends_by_position = any(part.attends_by_position for part in parts)
-        if len({part.num_heads for part in parts if hasattr(part, "num_heads")}) > 1:
+        if len({part.num_heads for part in parts if _has_terms(part) and hasattr(part, "num_heads")}) > 1:
             raise ValueError(f"only schemes with the same num_heads can share one attend, but got {parts}")
         if sum(isinstance(part, CappedRotary) for part in parts) > 1:
             raise ValueError(f"only one scheme can say where far keys stand, but got {parts}")
@@ -78,7 +78,7 @@ class Compose(Encoding):
         own = [part for part in self.parts if type(part).attend is not Encoding.attend]
         if not own:
             return None
-        others = [part for part in self.parts if type(part).score_terms is not Encoding.score_terms]
+        others = [part for part in self.parts if _has_terms(part)]
         if any(part is not own[0] for part in own + others):
             raise ValueError(
                 f"{type(own[0]).__name__} has an attend of its own, which would leave out the other schemes' terms; "
@@ -88,3 +88,7 @@ class Compose(Encoding):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_sum"})
+
+
+def _has_terms(part: Encoding) -> bool:
+    return type(part).score_terms is not Encoding.score_terms

@@ -55,7 +55,7 @@ class RelativeBias(Encoding):
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
                 f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
             )
-        return [Formula(self._checked_at, self, None, self.formula_key, self._handle)]
+        return [Formula(self._checked_at, self, key=self.formula_key, handle=self._handle)]
 
     def bias(
         self,

@@ -11,7 +11,7 @@ from posenc._ops.attention import capped, masks, route
 from posenc._ops.attention.call import Call, Mask, Positions, Term
 from posenc._ops.attention.terms.dense import Dense
 from posenc._ops.attention.terms.formula import BiasFunction, Formula
-from posenc._ops.torch_compat import all_true
+from posenc._ops.torch_compat import all_true, autocast_dtype
 from posenc.functional._arguments import one_for_each
 from posenc.functional.lookups import Lookup, checked_lookups
 
@@ -82,6 +82,8 @@ def attend(
     has_distances = window is not None or any(map(_uses_positions, terms))
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
     queries, keys = _check_shapes(q, k, v)
+    if (q.dtype != k.dtype or q.dtype != v.dtype) and autocast_dtype(q) is None:
+        raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
     shift, by_position = keys - queries, q_positions is not None
     if is_aligned and not by_position and queries > keys:
         raise ValueError(
@@ -114,7 +116,7 @@ def attend(
         k,
         v,
         Positions(shift, q_positions, positions),
-        Mask(causal, by_position, window, None, allowed, q_documents, documents),
+        Mask(causal, by_position, window, allowed=allowed, q_documents=q_documents, k_documents=documents),
         (),
         None if scale is None else checks.number("scale", scale),
         checks.probability("dropout", dropout) if dropout != 0 else 0.0,

@@ -6,6 +6,7 @@ it was as big as the whole matrix of scores, which is what torch's checkpoint on
 `wanted` says, for each of `call.tensors()`, whether it needs a gradient. The first three are q, k and v.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
@@ -75,7 +76,7 @@ def backward(
         for x, is_wanted in zip(call.tensors(), wanted, strict=True)
     ]
     sums, used = call.with_tensors(totals), set()  # a block of this call shows where a block's gradients belong
-    if result is None or torch.is_grad_enabled():
+    if result is None or torch.is_grad_enabled() or _is_only_of_lse(grad):
         each: Iterator[tuple[Block, Gradients]] = ((b, _by_autograd(call, b, wanted, grad)) for b in blocks)
     else:
         each = _by_log_sum_exp(call, blocks, wanted, result, grad)
@@ -110,7 +111,7 @@ def _by_log_sum_exp(
 ) -> Iterator[tuple[Block, Gradients]]:
     assert result.lse is not None
     out = result.out if grad.lse is None else _with_lse_gradient(result.out, grad.out, grad.lse)
-    lse = result.lse.masked_fill(result.lse == torch.finfo(call.dtype).min, 0)  # no key; any value gives no gradient
+    lse = result.lse.masked_fill(result.lse == -math.inf, 0)  # no key; any value gives no gradient
     for block in blocks:
         if not any(wanted[3:]):
             yield block, flash.backward(call.part(block), *(x[block[:3]] for x in (out, lse, grad.out)))
@@ -121,11 +122,19 @@ def _by_log_sum_exp(
             yield tile, flash.backward_with_bias(part, *(x[tile[:3]] for x in (out, lse, grad.out)))
 
 
+def _is_only_of_lse(grad: Result) -> bool:
+    """Whether some query's log-sum-exp has a gradient and its result none, as in a second derivative."""
+    if grad.lse is None:
+        return False
+    matters = grad.lse.abs() > torch.finfo(grad.out.dtype).eps * grad.lse.abs().max()
+    return bool((matters & ~grad.out.any(3)).any())
+
+
 def _with_lse_gradient(out: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
     """The kernel takes no gradient for the log-sum-exps, so this moves `out` to have the same effect.
 
     A score's gradient is `weight · (grad·v − grad·out + lse_grad)`, and `out` is used nowhere else. Moving it along
-    `grad` can lower `grad·out` by `lse_grad`, which a merge makes zero wherever `grad` is.
+    `grad` can lower `grad·out` by `lse_grad`.
     """
     largest = grad.abs().amax(3, keepdim=True).to(lse_grad.dtype)  # so that no square underflows
     direction = grad / largest

@@ -277,4 +277,4 @@ class Call(Record):
 
 class Result(NamedTuple):
     out: Tensor
-    lse: Tensor | None = None  # (batch, heads, queries); the lowest finite number for a query that sees no key
+    lse: Tensor | None = None  # (batch, heads, queries); −∞ for a query that sees no key

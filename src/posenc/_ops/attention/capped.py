@@ -1,10 +1,12 @@
 """Calls in which distant keys are scored by another pair of query and key than near ones, as in ReRoPE.
 
 Such a call is split into pieces that are ordinary calls: the near keys, the far ones behind, and the far ones ahead.
-Their results are merged by their log-sum-exps. No other file knows of the cap.
+Their results are merged by their log-sum-exps. To the later steps a piece is only a call whose mask has a `window`
+or a `beyond`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from posenc._ops.attention import masks, route
-from posenc._ops.attention.call import Call, Result
+from posenc._ops.attention.call import Block, Call, Result
 from posenc._ops.attention.kernels import matmuls
 from posenc._ops.torch_compat import autocast_dtype, transformed, without_autocast
 
@@ -56,48 +58,47 @@ def _in_pieces(call: Call, cap: int, move: Move) -> Tensor:
         return route.attend(call).out
     near = call.with_mask(window=cap)
     if route.needs_standard_operators():
-        return _in_one_softmax(near, [_far(call, cap, move, side)[0] for side in sides])
+        return _in_one_softmax(near, [_moved(call.with_mask(beyond=-side * cap), call, move, side) for side in sides])
     total = route.attend(near.replace(needs_lse=True))
     dtype = total.out.dtype
     for side in sides:
         total = _merged(total, _far_result(call, cap, move, side))
-    return total.out.to(dtype)
-
-
-def _far(call: Call, cap: int, move: Move, side: int) -> tuple[Call, tuple[int, int]]:
-    """The piece for one side, and how many of the first and of the last queries it leaves out."""
-    q_positions, k_positions = call.position_tensors()
-    piece, left_out = call.with_mask(beyond=-side * cap), (0, 0)
-    if not transformed() and not route.needs_standard_operators():
-        piece, (_, _, queries, keys) = masks.with_default_positions(piece), call.shape
-        if piece.has_default_positions and side == BEHIND:
-            left_out = max(cap - piece.positions.shift, 0), 0
-        elif piece.has_default_positions:
-            left_out = 0, max(queries + piece.positions.shift + cap - keys, 0)
-        block = piece.whole()._replace(queries=slice(left_out[0], queries - left_out[1]))
-        block = block._replace(keys=masks.key_span(piece, block))
-        piece, q_positions, k_positions = piece.part(block), q_positions[:, block.queries], k_positions[:, block.keys]
-    return piece.replace(q=move(piece.q, q_positions, side), k=move(piece.k, k_positions, 0), needs_lse=True), left_out
+    return total.out.to(dtype).contiguous()
 
 
 def _far_result(call: Call, cap: int, move: Move, side: int) -> Result:
-    """For all the queries."""
-    piece, left_out = _far(call, cap, move, side)
-    out, lse = route.attend(piece)
-    if left_out == (0, 0):
+    """For all the queries, though only those that have a far key are run."""
+    piece, block = call.with_mask(beyond=-side * cap), None
+    if not transformed():
+        piece = masks.with_default_positions(piece)
+        block = piece.whole()._replace(queries=masks.query_span(piece))
+        block = block._replace(keys=masks.key_span(piece, block))
+    out, lse = route.attend(_moved(piece, call, move, side, block))
+    if block is None or block.shape[2] == call.shape[2]:
         return Result(out, lse)
-    del piece  # its moved queries and keys are as large as the result
     assert lse is not None
-    return Result(pad(out, (0, 0, *left_out)), pad(lse, left_out, value=torch.finfo(lse.dtype).min))
+    left_out = block.queries.start, call.shape[2] - block.queries.stop
+    return Result(pad(out, (0, 0, *left_out)), pad(lse, left_out, value=-math.inf))
+
+
+def _moved(piece: Call, call: Call, move: Move, side: int, block: Block | None = None) -> Call:
+    """A block of a far piece, with its own queries and keys. `call` has their true positions."""
+    q_positions, k_positions = call.position_tensors()
+    if block is not None:
+        piece, q_positions, k_positions = piece.part(block), q_positions[:, block.queries], k_positions[:, block.keys]
+    return piece.replace(q=move(piece.q, q_positions, side), k=move(piece.k, k_positions, 0), needs_lse=True)
 
 
 def _merged(one: Result, other: Result) -> Result:
     """The result of one softmax over the keys of both."""
     assert one.lse is not None
     assert other.lse is not None
-    share = (other.lse - one.lse).sigmoid()[..., None]
-    out = torch.lerp(one.out.to(share.dtype), other.out.to(share.dtype), share)
-    return Result(out, torch.logaddexp(one.lse, other.lse))
+    lse = torch.stack((one.lse, other.lse))
+    has_no_key = (lse == -math.inf).all(0)
+    lse = lse.masked_fill(has_no_key, 0)  # or the softmax and its gradients would be NaN
+    shares = lse.softmax(0)[..., None]
+    out = (one.out * shares[0]).addcmul_(other.out, shares[1])
+    return Result(out, lse.logsumexp(0).masked_fill(has_no_key, -math.inf))
 
 
 def _in_one_softmax(near: Call, far: list[Call]) -> Tensor:

@@ -72,6 +72,14 @@ def trimmed(call: Call) -> Call:
     return call if mask is call.mask else call.replace(mask=mask)
 
 
+def query_span(call: Call) -> slice:
+    """The queries that `beyond` leaves any key."""
+    (_, _, queries, keys), beyond, shift = call.shape, call.mask.beyond, call.positions.shift
+    if beyond is None or not call.has_default_positions:
+        return slice(0, queries)
+    return slice(max(-beyond - shift, 0), queries) if beyond < 0 else slice(0, min(keys - beyond - shift, queries))
+
+
 def key_span(call: Call, block: Block) -> slice:
     """A run of at least one key that holds all those that the block's queries may see."""
     mask, start, stop = call.mask, 0, call.shape[3]

@@ -23,9 +23,7 @@ def needs_standard_operators() -> bool:
 
 
 def _routed(call: Call) -> Result:
-    q, k, v = call.q, call.k, call.v
-    if q.dtype != k.dtype or q.dtype != v.dtype:
-        raise TypeError(f"q, k and v must have one dtype, but got {q.dtype}, {k.dtype} and {v.dtype}")
+    q, v = call.q, call.v
     if call.is_empty:
         return Result(_zeros(call))
     if call.scale is not None and call.scale <= 0:  # the causal kernels multiply their −∞ by the scale

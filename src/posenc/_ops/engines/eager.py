@@ -18,7 +18,7 @@ PHASE_ELEMENTS = 2**17  # of 64-bit phases, in a block
 ROW_ELEMENTS = 2**20  # of waves that are not cached, in a block
 INPUT_ELEMENTS = 2**19  # of input that is widened to float32, in a block
 FEW_ELEMENTS = 2**18  # up to here the time goes on launching operations, and not on memory
-ROTATIONS = "rotate_half", "rotate_interleaved"
+ROTATIONS = {"half": "rotate_half", "interleaved": "rotate_interleaved"}  # the layouts of their rows
 
 
 class Eager(Engine):
@@ -51,7 +51,8 @@ class Eager(Engine):
 
     def factors(self, source: Source, x: Tensor, pairing: Pairing) -> Sequence[Tensor]:
         """Cosines and signed sines, each as wide as the rotated channels."""
-        cos, sin = self._rotation_rows(source, ROTATIONS[pairing.interleaved], x, pairing.seq_axis).chunk(2, -1)
+        layout = ROTATIONS["interleaved" if pairing.interleaved else "half"]
+        cos, sin = self._rotation_rows(source, layout, x, pairing.seq_axis).chunk(2, -1)
         return cos, -sin if pairing.inverse else sin
 
     def _rotation_rows(self, source: Source, layout: str, x: Tensor, seq_axis: int) -> Tensor:
@@ -103,15 +104,25 @@ def rotated(
         cos, sin = factors
         if x.is_cpu and x.dtype != cos.dtype:  # where an operation on mixed dtypes is slow
             part = part.float()
-        out = part.unflatten(-1, (-1, 2)).roll(1, -1).flatten(-2) if interleaved else part.roll(width // 2, -1)
+        out = _swapped(part, interleaved)
         if not may_overwrite:
             out = torch.addcmul(out * sin, part, cos)
         elif out.dtype == cos.dtype:
             out.mul_(sin).addcmul_(part, cos)
         else:
             torch.addcmul(out * sin, part, cos, out=out)
-    out = out if out.dtype == x.dtype else out.type_as(x)
+    if out.dtype != x.dtype:
+        out = out.type_as(x)
+    elif may_overwrite and (interleaved or not part.is_contiguous()):
+        out = out.detach()  # it is a view, and autograd would not let the caller edit that
     return out if is_whole else reference.with_other_channels(x, out, skipped)
+
+
+def _swapped(x: Tensor, interleaved: bool) -> Tensor:
+    """A copy with the members of each pair swapped, in the order that `x` has in memory."""
+    if interleaved:
+        return x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return x.roll(x.shape[-1] // 2, -1) if x.is_contiguous() else x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
 
 
 def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairing: Pairing) -> Tensor:

@@ -20,24 +20,29 @@ Attention = Callable[..., Any]
 
 
 class LayerConfig:
-    """The model's config in all but the name of the attention function."""
+    """The model's config in all but the name of the attention function. What is set on it is set on that config."""
 
     _attn_implementation = NAME
 
     def __init__(self, layer: nn.Module, attention: Attention) -> None:
         found = globals_read_by(layer)
-        self.model_config, self.attention, self.functions = layer.config, attention, found[FUNCTIONS]
-        self.eager = next((found[name] for name in found if name.endswith("eager_attention_forward")), None)
-        self.functions.register(NAME, _attend)
+        eager = next((found[name] for name in found if name.endswith("eager_attention_forward")), None)
+        self.__setstate__({"model_config": layer.config, "attention": attention, "eager": eager})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "model_config":  # as copy and pickle ask, before there is one
             raise AttributeError(name)
         return getattr(self.model_config, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.model_config, name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """It also registers the function, for a process that has only unpickled the model."""
+        from transformers import AttentionInterface
+
         vars(self).update(state)
-        self.functions.register(NAME, _attend)  # in a process that has only unpickled the model
+        AttentionInterface.register(NAME, _attend)
 
 
 def install(layer: Any, attention: Attention) -> None:
@@ -51,6 +56,9 @@ def remove(module: Any) -> None:
 
 
 def _attend(layer: Any, *arguments: Any, **options: Any) -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     config = layer.config
     name = config.model_config._attn_implementation
-    return config.attention(name, config.functions.get_interface(name, config.eager), layer, *arguments, **options)
+    own = ALL_ATTENTION_FUNCTIONS.get_interface(name, config.eager)
+    return config.attention(name, own, layer, *arguments, **options)

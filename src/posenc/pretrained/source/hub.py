@@ -45,7 +45,7 @@ class Repository:
             return
         if not info.sha:
             raise ConnectionError(f"the hub names no commit for {name}; check HF_ENDPOINT, or name a folder")
-        self.commit = info.sha
+        self.commit, self._full_name = info.sha, info.id  # "gpt2" is short for "openai-community/gpt2"
         paths = (file.rfilename for file in info.siblings or ())
         self.files = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
@@ -65,11 +65,14 @@ class Repository:
 
     def tensors_in(self, file: str) -> dict[str, Any]:
         """The dtype, shape and offsets of each tensor of a safetensors file, from its header alone."""
-        from huggingface_hub import parse_safetensors_file_metadata
+        from huggingface_hub import errors, parse_safetensors_file_metadata
 
         if file not in self._headers:
-            with self._plain_errors(file):
-                header = parse_safetensors_file_metadata(self.name, self._prefix + file, revision=self.commit)
+            try:
+                with self._plain_errors(file):
+                    header = parse_safetensors_file_metadata(self.name, self._prefix + file, revision=self.commit)
+            except (errors.SafetensorsParsingError, AttributeError, TypeError):  # those two for JSON of another shape
+                raise self._damaged(file) from None
             self._headers[file] = header.tensors
         return self._headers[file]
 
@@ -92,8 +95,9 @@ class Repository:
     def _read(self, file: str, start: int, count: int) -> bytes:
         from huggingface_hub import HfFileSystem
 
-        path = f"{self.name}@{self.commit}/{self._prefix}{file}"
-        with self._plain_errors(file), HfFileSystem().open(path, cache_type="none") as opened:
+        path = f"{self._full_name}@{self.commit}/{self._prefix}{file}"
+        # Without a size it would list the folder, which a mirror may not offer.
+        with self._plain_errors(file), HfFileSystem().open(path, cache_type="none", size=start + count) as opened:
             opened.seek(start)
             data: bytes = opened.read(count)
         return data if len(data) <= count else data[start : start + count]  # a mirror may send the whole file
@@ -125,8 +129,6 @@ class Repository:
         logger.setLevel(logging.ERROR)  # it logs each retry
         try:
             yield
-        except errors.SafetensorsParsingError:
-            raise self._damaged(str(file)) from None
         except errors.GatedRepoError:
             raise PermissionError(
                 f"{self.name} is gated; accept its terms on the hub, then sign in with: hf auth login"

@@ -38,7 +38,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     values = _floats(bias.values, call)
     out, lse = cpu_flash_attention(bias.in_order(call.q), call.k, call.v, values, call.scale)
     if call.needs_lse and values is not None:
-        lse = lse.masked_fill(values.amax(3) == -math.inf, torch.finfo(call.dtype).min)
+        lse = lse.masked_fill(values.amax(3) == -math.inf, -math.inf)
     return bias.result(out), bias.in_order(lse)
 
 
@@ -59,15 +59,15 @@ def backward_with_bias(call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> li
         values = _floats(bias.values, call)
     batch, heads, queries, _ = call.shape
 
-    def by_key_head(x: Tensor) -> Tensor:
+    def grouped(x: Tensor) -> Tensor:
         return bias.in_order(x).to(call.dtype).reshape(batch, heads // call.group, call.group * queries, -1)
 
-    q, out, grad = by_key_head(call.q) * call.factor, by_key_head(out), by_key_head(grad)
+    q, out, grad = grouped(call.q) * call.factor, grouped(out), grouped(grad)
     k, v = call.k.to(call.dtype), call.v.to(call.dtype)
     weights = q @ k.mT
     if values is not None:
         weights.view(call.shape).add_(values)
-    weights.sub_(by_key_head(lse)).exp_()
+    weights.sub_(grouped(lse)).exp_()
     score_grad = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights)
 
     q_grad = bias.in_order((score_grad @ k).view(batch, heads, queries, -1)) * call.factor

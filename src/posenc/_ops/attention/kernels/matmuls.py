@@ -31,4 +31,4 @@ def weighted_sum(found: Tensor, call: Call) -> Result:
     out = by_key_head(weights, call.v.to(call.dtype)).masked_fill(hidden, 0).to(call.q.dtype)
     if not call.needs_lse:
         return Result(out)
-    return Result(out, found.logsumexp(3).masked_fill(hidden[..., 0], torch.finfo(call.dtype).min))
+    return Result(out, found.logsumexp(3).masked_fill(hidden[..., 0], -math.inf))
