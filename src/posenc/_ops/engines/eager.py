@@ -121,8 +121,8 @@ def rotated(
 def _swapped(x: Tensor, interleaved: bool) -> Tensor:
     """A copy with the members of each pair swapped, in the order that `x` has in memory."""
     if interleaved:
-        return x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-    return x.roll(x.shape[-1] // 2, -1) if x.is_contiguous() else x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return torch.unflatten(x, -1, (-1, 2)).flip(-1).flatten(-2)
+    return x.roll(x.shape[-1] // 2, -1) if x.is_contiguous() else torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
 
 
 def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairing: Pairing) -> Tensor:
