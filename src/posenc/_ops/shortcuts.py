@@ -12,10 +12,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from posenc._ops import table_cache
+from posenc._ops.angles import Angles
 from posenc._ops.backends import FUNCTIONAL, choose
+from posenc._ops.constant import Constant
 from posenc._ops.engines import eager, traced
+from posenc._ops.engines.base import Pairing
 from posenc._ops.torch_compat import autocasting, exporting
+from posenc.checks import MAX_POSITION
 
+_PAIRINGS = {layout: Pairing(layout == "interleaved", 2, False, 0) for layout in eager.ROTATIONS}
 _WORKING = {
     dtype: torch.promote_types(dtype, torch.float32)
     for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)
@@ -50,27 +55,30 @@ def add_sinusoid(x: Any, formula: bytes, layout: str, dim: int, start: int, offs
 
 
 def rotate(
-    xs: Sequence[Any], formula: bytes, pairs: int, gain: float, layout: str, positions: Any, offset: Any, seq_dim: int
-) -> list[Tensor] | None:
+    xs: Sequence[Any], turns: Constant, pairs: int, gain: float, layout: str, positions: Any, offset: Any, seq_dim: int
+) -> Sequence[Tensor] | None:
     q, k = xs[0], xs[-1]
     if type(q) is not Tensor or type(k) is not Tensor or type(offset) is not int or q.is_nested or k.is_nested:
         return None
-    if choose(q) is not eager.EAGER or seq_dim != -2 or layout not in eager.ROTATIONS or q.numel() > eager.FEW_ELEMENTS:
-        return None
-    if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
+    if ((q.requires_grad or k.requires_grad) and torch.is_grad_enabled()) or is_dynamo_compiling():
         return None
     shape, k_shape, dtype = q.shape, k.shape, q.dtype
-    if len(shape) != 4 or len(k_shape) != 4:
+    if len(shape) != 4 or len(k_shape) != 4 or seq_dim != -2 or layout not in eager.ROTATIONS:
+        return None
+    if dtype != k.dtype or dtype not in _WORKING or not ((q.is_cpu and k.is_cpu) or q.device == k.device):
+        return None
+    engine = choose(q, xs)
+    if engine.cache_name is None or engine is FUNCTIONAL:
         return None
     batch, heads, length, width = shape
     if k_shape != (batch, k_shape[1], length, width) or width < 2 * pairs:
         return None
-    if dtype != k.dtype or dtype not in _WORKING or q.device != k.device:
-        return None
-    key = table_cache.rows_key(
-        eager.EAGER.cache_name, formula, eager.ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain
-    )
-    if (table := table_cache.find(key, q)) is None:
+    if engine is not eager.EAGER:  # the C kernel, which computes its own angles
+        if positions is not None or abs(offset) > MAX_POSITION:
+            return None
+        return engine.rotate(xs, Angles(turns.master, None, offset, gain), _PAIRINGS[layout])
+    key = table_cache.rows_key(engine.cache_name, turns.key, eager.ROTATIONS[layout], 4 * pairs, _WORKING[dtype], gain)
+    if q.numel() > eager.FEW_ELEMENTS or (table := table_cache.find(key, q)) is None:
         return None
     if positions is None:
         if offset < 0 or offset + length > table.shape[0]:

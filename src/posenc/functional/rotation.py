@@ -49,8 +49,8 @@ def rotary(
         raise TypeError(f"xs must be the tuple (x,) or (q, k), but got {checks.describe(xs)}")
     is_usual = length is None and inplace is False and channels == "first" and direction == 1 and gain is None
     if is_usual and type(frequencies) is Frequencies and frequencies.axes is None:
-        key = frequencies.turns.key
-        found = shortcuts.rotate(xs, key, frequencies.pairs, frequencies.gain, layout, positions, offset, seq_dim)
+        turns = frequencies.turns
+        found = shortcuts.rotate(xs, turns, frequencies.pairs, frequencies.gain, layout, positions, offset, seq_dim)
         if found is not None:
             return found
     x = xs[0]

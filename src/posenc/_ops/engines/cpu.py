@@ -57,7 +57,7 @@ def _run(
     # The local names keep any copy made here alive while the kernel reads it.
     angles: tuple[object, ...]
     if isinstance(source, Angles):
-        turns, positions, offset, gain = source[:4]
+        turns, positions, offset, gain, _, _ = source
         if positions is None:
             angles = turns.data_ptr(), turns.shape, None, 1, False, offset
         else:

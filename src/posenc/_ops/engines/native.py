@@ -55,12 +55,16 @@ class Native(Engine):
 
     def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
         interleaved, seq_axis, inverse, skipped = pairing
-        xs, outs = zip(*map(_with_output, xs), strict=True)
-        given, targets = xs, outs
+        given, outs = [], []
+        for x in xs:
+            x, out = _with_output(x)
+            given.append(x)
+            outs.append(out)
+        targets = outs
         if skipped:
-            given, targets = (tuple(x[..., skipped:] for x in each) for each in (xs, outs))
-            for x, out in zip(xs, outs, strict=True):
+            for x, out in zip(given, outs, strict=True):
                 out[..., :skipped] = x[..., :skipped]
+            given, targets = [x[..., skipped:] for x in given], [out[..., skipped:] for out in outs]
         self.kernels.rotate(given, targets, source, interleaved, seq_axis, inverse)
         return outs
 

@@ -4,47 +4,62 @@
 #include "waves.h"
 
 #define TILE_BYTES 32768
-#define PREFETCH_BYTES 4096 /* how far ahead; 2048 and 8192 measured no better */
+#define PREFETCH_BYTES 2048 /* how far ahead */
+/* 16-bit input of up to so many bytes is in the processor's cache, where prefetching only slows the arithmetic. */
+#define CACHED_BYTES (8 << 20)
 #define CACHE_LINE 64
 
 enum kernel { WRITE, ADD, ROTATE_INTERLEAVED, ROTATE_HALF };
 
-INLINE vec apply_one(enum kernel kernel, enum dtype dtype, const char *in, const real *wave, real input_scale,
-                     struct span span) {
-    const vec w = read_reals(wave + span.first);
+/* The same row of one slice or of two neighbours. Two halve the loads of the waves. */
+struct rows {
+    const char *in;
+    char *out;
+    struct axis slices;
+};
+
+/* `w` is a vector of waves, which in a rotation holds a (sine, cosine) for each pair. */
+INLINE vec apply_one(enum kernel kernel, enum dtype dtype, const char *in, vec w, real input_scale, struct span span) {
     if (kernel == WRITE) return w;
     const vec x = load(dtype, in, span);
     if (kernel == ADD) return w + x * input_scale;
-    /* w holds a (sine, cosine) for each pair. */
     return fused(x, SHUFFLE(w, w, ODDS_TWICE), SHUFFLE(x, x, SWAP_PAIRS) * negate_evens(SHUFFLE(w, w, EVENS_TWICE)));
 }
 
 /* Up to two vectors of adjacent channels. */
-INLINE void apply_adjacent(enum kernel kernel, enum dtype dtype, const char *in, char *out, const real *wave,
-                           real input_scale, int64_t first, int64_t count) {
-    struct span low = {first, MIN(count, LANES)}, high = {first + low.count, count - low.count};
-    store(dtype, out, low, apply_one(kernel, dtype, in, wave, input_scale, low), high,
-          apply_one(kernel, dtype, in, wave, input_scale, high));
+INLINE void apply_adjacent(enum kernel kernel, enum dtype dtype, struct rows rows, const real *wave, real input_scale,
+                           int64_t first, int64_t count) {
+    const struct span low = {first, MIN(count, LANES)}, high = {first + low.count, count - low.count};
+    const vec w_low = read_reals(wave + low.first), w_high = read_reals(wave + high.first);
+    for (int64_t n = 0; n < rows.slices.size; n++, rows.in += rows.slices.in, rows.out += rows.slices.out)
+        store(dtype, rows.out, low, apply_one(kernel, dtype, rows.in, w_low, input_scale, low), high,
+              apply_one(kernel, dtype, rows.in, w_high, input_scale, high));
 }
 
 /* Up to one vector of pairs whose members are `pairs` channels apart. */
-INLINE void turn_halves(enum dtype dtype, const char *in, const real *wave, int64_t pairs, struct span span, vec *u,
+INLINE void turn_halves(enum dtype dtype, const char *in, vec sine, vec cosine, int64_t pairs, struct span span, vec *u,
                         vec *v) {
     const vec x = load(dtype, in, span), y = load(dtype, in, (struct span){pairs + span.first, span.count});
-    const vec sine = read_reals(wave + span.first), cosine = read_reals(wave + pairs + span.first);
     *u = fused(-y, sine, x * cosine), *v = fused(x, sine, y * cosine);
 }
 
 /* Up to two vectors of them, so that each half of a 16-bit row is written in whole vectors. */
-INLINE void rotate_halves(enum dtype dtype, const char *in, char *out, const real *wave, int64_t pairs, int64_t first,
+INLINE void rotate_halves(enum dtype dtype, struct rows rows, const real *wave, int64_t pairs, int64_t first,
                           int64_t count) {
     const struct span a = {first, MIN(count, LANES)}, b = {first + a.count, count - a.count};
     const struct span far_a = {pairs + a.first, a.count}, far_b = {pairs + b.first, b.count};
-    vec u_a, v_a, u_b, v_b;
-    turn_halves(dtype, in, wave, pairs, a, &u_a, &v_a);
-    if (!b.count) return store(dtype, out, a, u_a, far_a, v_a);
-    turn_halves(dtype, in, wave, pairs, b, &u_b, &v_b);
-    store(dtype, out, a, u_a, b, u_b), store(dtype, out, far_a, v_a, far_b, v_b);
+    const vec sine_a = read_reals(wave + a.first), cosine_a = read_reals(wave + far_a.first);
+    const vec sine_b = read_reals(wave + b.first), cosine_b = read_reals(wave + far_b.first);
+    for (int64_t n = 0; n < rows.slices.size; n++, rows.in += rows.slices.in, rows.out += rows.slices.out) {
+        vec u_a, v_a, u_b, v_b;
+        turn_halves(dtype, rows.in, sine_a, cosine_a, pairs, a, &u_a, &v_a);
+        if (!b.count) {
+            store(dtype, rows.out, a, u_a, far_a, v_a);
+            continue;
+        }
+        turn_halves(dtype, rows.in, sine_b, cosine_b, pairs, b, &u_b, &v_b);
+        store(dtype, rows.out, a, u_a, b, u_b), store(dtype, rows.out, far_a, v_a, far_b, v_b);
+    }
 }
 
 /* The waves of `count` positions of one row, `pitch` values apart, and the slices that are to take them. */
@@ -53,21 +68,50 @@ struct tile {
     int64_t pitch, row, first, count, part, parts;
 };
 
-/* `ragged` rows end on part of a vector, or on channels that a rotation passes through. */
+/* What is the same for every row of a tile. It is a copy, since any store might otherwise change the job. */
+struct pass {
+    int64_t pairs, changed, kept_bytes;
+    real input_scale;
+    bool prefetches;
+};
+
+/* `count` rows, `step` apart, of the slices in `rows`. The next such run starts `jump` after this one.
+ * `ragged` rows end on part of a vector, or on channels that a rotation passes through. */
+INLINE void apply_run(enum kernel kernel, enum dtype dtype, bool ragged, struct pass pass, struct rows rows,
+                      struct axis step, struct axis jump, const real *wave, int64_t wave_step) {
+    const int64_t bytes = pass.changed * size_of(dtype), ahead = MAX(1, PREFETCH_BYTES / MAX(bytes, 1));
+    for (int64_t left = step.size; left--; rows.in += step.in, rows.out += step.out, wave += wave_step) {
+        if (kernel >= ROTATE_INTERLEAVED && pass.prefetches) {
+            /* The processor's own prefetcher loses track at the end of each run, and between half rows. */
+            const bool within = left >= ahead;
+            const char *in = rows.in + (within ? ahead * step.in : jump.in + (ahead - step.size) * step.in);
+            char *out = rows.out + (within ? ahead * step.out : jump.out + (ahead - step.size) * step.out);
+            for (int64_t n = 0; n < rows.slices.size; n++, in += rows.slices.in, out += rows.slices.out)
+                for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE)
+                    __builtin_prefetch(in + byte), __builtin_prefetch(out + byte, 1);
+        }
+#define HALVES(k, count) rotate_halves(dtype, rows, wave, pass.pairs, k, count)
+#define ADJACENT(k, count) apply_adjacent(kernel, dtype, rows, wave, pass.input_scale, k, count)
+        if (kernel == ROTATE_HALF) IN_STRIDES(pass.pairs, 2 * LANES, ragged, HALVES);
+        else IN_STRIDES(pass.changed, 2 * LANES, ragged, ADJACENT);
+        for (int64_t n = 0; ragged && pass.kept_bytes && rows.in != rows.out && n < rows.slices.size; n++)
+            memmove(rows.out + n * rows.slices.out + bytes, rows.in + n * rows.slices.in + bytes, pass.kept_bytes);
+    }
+}
+
+INLINE struct axis times(struct axis axis, int64_t size, int64_t factor) {
+    return (struct axis){size, axis.in * factor, axis.out * factor};
+}
+
 INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const struct job *job,
                        const struct operand *x, const struct tile tile) {
-    const int64_t pairs = job->pairs, width = job->width, changed = kernel <= ADD ? width : 2 * pairs;
-    const int64_t changed_bytes = changed * size_of(dtype), kept_bytes = (width - changed) * size_of(dtype);
-    const real input_scale = (real)job->input_scale;
+    const int64_t changed = kernel <= ADD ? job->width : 2 * job->pairs;
+    const struct pass pass = {job->pairs, changed, (job->width - changed) * size_of(dtype), (real)job->input_scale,
+                              size_of(dtype) > 2 || job->bytes > CACHED_BYTES};
     const struct axis inner = x->inner, position = x->position;
     const int64_t slices = x->outer_size * inner.size, end = slices * (tile.part + 1) / tile.parts;
-    /* The innermost loop runs along the tile, or across the slices if the tile is one position. */
+    /* A run goes along the tile, or across the slices if the tile is one position. */
     const bool across = tile.count == 1;
-    const struct axis step = across ? inner : position;
-    /* 16-bit rows are bound by arithmetic, so prefetching only slows them. */
-    const bool prefetches = kernel >= ROTATE_INTERLEAVED && size_of(dtype) > 2;
-    const int64_t ahead = prefetches ? MAX(1, PREFETCH_BYTES / changed_bytes) : 0;
-    const int64_t wave_step = across ? 0 : tile.pitch;
 
     for (int64_t slice = slices * tile.part / tile.parts; slice < end;) {
         int64_t outer = slice / inner.size, index = slice % inner.size;
@@ -75,26 +119,18 @@ INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const 
         int64_t to = tile.row * x->row.out + tile.first * position.out + index * inner.out;
         for (int d = x->outer_dims - 1; d >= 0; outer /= x->outer[d--].size)
             from += outer % x->outer[d].size * x->outer[d].in, to += outer % x->outer[d].size * x->outer[d].out;
-        int64_t rows = across ? MIN(inner.size - index, end - slice) : tile.count;
-        slice += across ? rows : 1;
-
         const char *in = kernel == WRITE ? x->out : x->in + from;
-        char *out = x->out + to;
-        for (const real *wave = tile.values; rows--; in += step.in, out += step.out, wave += wave_step) {
-            if (prefetches) {
-                /* The processor's own prefetcher loses track at the end of each tile, and between half rows. */
-                const bool within = across || rows >= ahead;
-                const char *next_in = in + (within ? ahead * step.in : inner.in + (ahead - tile.count) * step.in);
-                char *next_out = out + (within ? ahead * step.out : inner.out + (ahead - tile.count) * step.out);
-                for (int64_t byte = 0; byte < changed_bytes; byte += CACHE_LINE)
-                    __builtin_prefetch(next_in + byte), __builtin_prefetch(next_out + byte, 1);
-            }
-#define HALVES(k, count) rotate_halves(dtype, in, out, wave, pairs, k, count)
-#define ADJACENT(k, count) apply_adjacent(kernel, dtype, in, out, wave, input_scale, k, count)
-            if (kernel == ROTATE_HALF) IN_STRIDES(pairs, 2 * LANES, ragged, HALVES);
-            else IN_STRIDES(changed, 2 * LANES, ragged, ADJACENT);
-            if (ragged && kept_bytes && in != out) memmove(out + changed_bytes, in + changed_bytes, kept_bytes);
-        }
+        const int64_t neighbours = MIN(inner.size - index, end - slice);
+        const int64_t together = kernel >= ROTATE_INTERLEAVED && neighbours > 1 ? 2 : 1;
+        const int64_t runs = across ? neighbours / together : 1;
+        slice += runs * together;
+
+        const struct axis step = across ? times(inner, runs, together) : times(position, tile.count, 1);
+        const struct axis jump = times(inner, 1, runs * together);
+#define RUN(count) apply_run(kernel, dtype, ragged, pass, (struct rows){in, x->out + to, times(inner, count, 1)}, \
+                             step, jump, tile.values, across ? 0 : tile.pitch)
+        if (together == 2) RUN(2);
+        else RUN(1);
     }
 }
 

@@ -48,6 +48,7 @@ struct job {
     const void *cos, *sin;
 
     double cos_gain, sin_gain, input_scale;
+    int64_t bytes; /* of all the inputs */
     int count;
     struct operand operands[2];
 };

@@ -32,6 +32,8 @@ static void *address_at(PyObject *tuple, Py_ssize_t index) {
     return item ? PyLong_AsVoidPtr(item) : NULL;
 }
 
+static int64_t bytes_of(enum dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
+
 static bool refuse(const char *why) {
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, why);
     return false;
@@ -46,7 +48,7 @@ static bool parse_operand(PyObject *tuple, struct job *job, int64_t seq_axis, st
     const Py_ssize_t dims = PyTuple_Size(shape);
     if (dims < 2 || dims > MAX_DIMS) return refuse("the cpu backend takes tensors of 2 to 64 dimensions");
 
-    const int64_t bytes = job->dtype == FLOAT64 ? 8 : job->dtype == FLOAT32 ? 4 : 2;
+    const int64_t bytes = bytes_of(job->dtype);
     const int64_t row_axis = job->rows == 1 ? -1 : seq_axis == 0 ? 1 : 0;
     x->out = address_at(tuple, 1), x->in = has_input ? address_at(tuple, 3) : NULL;
     x->row = x->position = x->inner = (struct axis){1, 0, 0};
@@ -127,6 +129,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
         elements += job.rows * x->outer_size * x->inner.size * job.length * job.width;
     }
     if (PyErr_Occurred()) return NULL;
+    job.bytes = elements * bytes_of(job.dtype);
 
     /* A small job keeps the GIL: winning it back from a busy thread takes far longer than the job. */
     PyThreadState *state = elements >= GRAIN ? PyEval_SaveThread() : NULL;

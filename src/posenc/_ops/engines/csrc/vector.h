@@ -105,18 +105,17 @@ INLINE vec widen(enum dtype dtype, const char *from) {
 INLINE void narrow(enum dtype dtype, char *to_a, vec a, char *to_b, vec b) {
     if (dtype == FLOAT32) return write_reals(to_a, a), write_reals(to_b, b);
     __m256i low, high;
-    enum { subnormal = 0x20 }; /* a class of VFPCLASSPS; Clang needs a constant expression */
     if (dtype == FLOAT16) {
         low = _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), high = _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT);
-    } else if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, subnormal),
-                                                    _mm512_fpclass_ps_mask(b, subnormal)), 1)) {
-        /* The instruction rounds as torch does, except that it would take a subnormal number for zero. */
-        const __m512i both = (__m512i)_mm512_cvtne2ps_pbh(b, a);
+    } else {
+        /* The instruction rounds as torch does, except that it takes a subnormal number for zero. */
+        __m512i both = (__m512i)_mm512_cvtne2ps_pbh(b, a);
+        if (__builtin_expect(_mm512_testn_epi16_mask(both, _mm512_set1_epi16(0x7fff)) != 0, 0)) {
+            both = _mm512_castsi256_si512(_mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(a)));
+            both = _mm512_inserti64x4(both, _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(b)), 1);
+        }
         if (to_b == to_a + sizeof low) return _mm512_storeu_si512(to_a, both);
         low = _mm512_castsi512_si256(both), high = _mm512_extracti64x4_epi64(both, 1);
-    } else {
-        low = _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(a));
-        high = _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16(b));
     }
     _mm256_storeu_si256((__m256i *)to_a, low), _mm256_storeu_si256((__m256i *)to_b, high);
 }
