@@ -39,6 +39,12 @@ def attention(name: str, length: int, backward: bool) -> Work:
     return lambda: torch.autograd.grad(attend(q, k, v).sum(), (q, k, v)) if backward else attend(q, k, v)
 
 
+def one_query(name: str, length: int) -> Work:
+    q, (k, v) = torch.randn(1, 8, 1, 64), torch.randn(2, 1, 8, length, 64)
+    attend = partial(ENCODINGS[name].attend, causal=True) if name in ENCODINGS else scaled_dot_product_attention
+    return partial(attend, q, k, v)
+
+
 def decode_step(model: transformers.PreTrainedModel, length: int) -> Work:
     config, cache = model.config, transformers.DynamicCache(config=model.config)
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -57,6 +63,7 @@ def races() -> Races:
     names = "plain", *ENCODINGS
     yield f"attention, {LENGTH:,} tokens", {name: attention(name, LENGTH, False) for name in names}
     yield "the same, forward and backward", {name: attention(name, LENGTH, True) for name in names}
+    yield f"attention, one query on {LENGTH:,} keys", {name: one_query(name, LENGTH) for name in names}
     for label, config in MODELS.items():
         model = transformers.AutoModelForCausalLM.from_config(config()).eval()
         patched = {name: patch(copy.deepcopy(model), method=method, length=LENGTH) for name, method in METHODS.items()}

@@ -124,7 +124,7 @@ def against_transformers() -> Races:
     rope = posenc.Rotary(128)
     for dtype in (torch.float32, torch.bfloat16):
         name = str(dtype)[6:]
-        for length in (1, 512):
+        for length in (1, 512, 600):
             q, k = inputs(length, dtype)
             ours = partial(rope.rotate, q, k, offset=1000)
             yield f"{name}, L = {length}", {"posenc": ours, "transformers": transformers(q, k), "copy": copy(q, k)}

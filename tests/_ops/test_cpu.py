@@ -102,6 +102,26 @@ def test_rotation(data, pairs, spare, axes, interleaved):
         agree(out, reference.rotate(x.double(), cos, sin, interleaved, seq_dim), x)
 
 
+@examples
+@given(st.data(), st.integers(1, 35) | st.just(64), st.sampled_from([0, 0, 1, 9, 48]), st.booleans(), st.booleans())
+def test_scores_of_shifted_keys(data, pairs, spare, interleaved, inverse):
+    batch, heads, group = (data.draw(st.integers(1, 3)) for _ in range(3))
+    length, width = data.draw(st.sampled_from([1, 2, 17, 300])), 2 * pairs + spare
+    k = data.draw(tensors([batch, heads, length, width], data.draw(st.sampled_from(FLOATS))))
+    k = k if k.isfinite().all() else k.nan_to_num(0, 0, 0)
+    q, deltas = (
+        torch.randn(batch, heads, group, width),
+        torch.randint(-99, 99, (data.draw(st.sampled_from([1, batch])), length)),
+    )
+    deltas = deltas / 3 if data.draw(st.booleans()) else deltas
+    torch.set_num_threads(data.draw(st.integers(1, 3)))
+    frequencies = functional.Frequencies.from_base(2 * pairs)
+    cos, sin = reference.cos_sin(Angles(frequencies.turns.master, deltas[..., None], 0, 1), length, torch.float64)
+    expected = q.double() @ reference.rotate(k.double(), cos, -sin if inverse else sin, interleaved, 2).mT
+    options = {"layout": "interleaved" if interleaved else "half", "direction": -1 if inverse else 1}
+    close(functional.shifted_scores(q, k, frequencies, deltas, **options), expected, 2e-6 * width)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_sixteen_bit_value_rounds_as_in_torch(dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)

@@ -1,5 +1,8 @@
-"""The biases that are kept for small calls."""
+"""The biases that are cached for small calls."""
 
+import math
+
+import pytest
 import torch
 
 import posenc
@@ -36,8 +39,47 @@ def test_the_same_bits_with_nothing_kept(device):
         posenc.set_table_limit(limit)
 
 
-def test_a_learned_bias_is_never_kept(device):
-    pe, qkv = posenc.T5Bias(2).double().requires_grad_(False), inputs(1, 9)
+EDITS = {
+    "in place": lambda pe: pe.weight.normal_(),
+    "through data": lambda pe: pe.weight.data.normal_(),
+    "new data": lambda pe: setattr(pe.weight, "data", torch.randn_like(pe.weight)),
+    "new parameter": lambda pe: setattr(pe, "weight", torch.nn.Parameter(torch.randn_like(pe.weight))),
+    "same bytes, other dtype": lambda pe: setattr(pe.weight, "data", pe.weight.data.view(torch.float16)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@torch.no_grad()
+def test_a_cached_bias_follows_its_weight(edit, device):
+    posenc.clear_tables()
+    pe, qkv = posenc.T5Bias(2).bfloat16(), inputs(1, 9)
     for _ in range(2):
-        pe.weight.data.normal_()
         close(pe.attend(*qkv), dense(pe, *qkv), 1e-12)
+    assert posenc.table_bytes() > 0 or device.type != "cpu"
+    EDITS[edit](pe)
+    close(pe.attend(*qkv), dense(pe, *qkv), 1e-12)
+
+
+def test_a_weight_still_gets_its_gradient_once_its_bias_is_cached(device):
+    pe = posenc.T5Bias(2).double()
+    with torch.no_grad():
+        pe.attend(*inputs(3, 9))
+    check(pe, *inputs(3, 9))
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (lambda q, k, v: (q, k, v.float()), {}),
+        (lambda q, k, v: (q, k[:, :, :2], v[:, :, :2]), {}),
+        (lambda q, k, v: (q.repeat(2, 1, 1, 1), k, v), {}),
+        (lambda q, k, v: (q, k, v[:, :1]), {}),
+        (lambda q, k, v: (q, k, v), {"scale": math.inf}),
+        (lambda q, k, v: (q, k, v), {"causal": 0}),
+    ],
+)
+def test_wrong_input_is_still_refused_once_a_bias_is_cached(change, options):
+    pe, qkv = posenc.ALiBi(2), inputs(3, 9)
+    pe.attend(*qkv)
+    with pytest.raises((TypeError, ValueError)):
+        pe.attend(*change(*qkv), **options)

@@ -1,5 +1,6 @@
 """ReRoPE and Self-Extend against their definitions: every pair of tokens rotated to its own positions."""
 
+import copy
 import math
 import random
 
@@ -12,6 +13,7 @@ from posenc import ReRoPE, Rotary, SelfExtend
 from posenc._ops.attention import plan
 from posenc._ops.attention.kernels import flash
 from posenc.testing import check_encoding
+from tests.attention.test_memory import largest_allocation
 
 WIDTH, WINDOW, TRAINED = 8, 5, 9
 ROPE = Rotary(WIDTH, base=50.0, rotary_dim=6, attention_factor=1.2)
@@ -150,6 +152,23 @@ def test_a_growing_and_a_preallocated_cache_equal_one_pass(name, route):
         assert_close(encoding.attend(new, cache[:, :, :end], v[:, :, :end], causal=True), whole[:, :, first:end])
         found = encoding.attend(new, cache, v, q_positions=torch.arange(first, end), causal=True)
         assert_close(found, whole[:, :, first:end])
+
+
+@every_method
+@pytest.mark.parametrize("options", [{}, {"channels": "last"}, {"layout": "interleaved", "direction": -1}])
+@torch.no_grad()
+def test_a_decode_step_equals_the_last_query_of_a_longer_call(name, options, backend):
+    encoding, (q, k, v) = copy.deepcopy(METHODS[name][0]), inputs(30)
+    encoding.rotary = Rotary(WIDTH, rotary_dim=6, **options)
+    mask = torch.stack((torch.arange(30) > 3, torch.zeros(30, dtype=torch.bool)))
+    for given in ({"causal": True}, {"mask": mask}, {"positions": torch.randperm(30) + TRAINED}):
+        step, chunk = (encoding.attend(q[:, :, -count:], k, v, **given) for count in (1, 2))
+        assert_close(step, chunk[:, :, 1:], atol=1e-11, rtol=0)
+
+
+def test_a_decode_step_copies_no_keys():
+    q, k = torch.randn(1, 4, 1, 64), torch.randn(1, 2, 5000, 64)
+    assert largest_allocation(lambda: ReRoPE(Rotary(64), window=9).attend(q, k, k, causal=True)) < k.nbytes / 10
 
 
 @every_method

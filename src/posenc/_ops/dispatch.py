@@ -1,4 +1,4 @@
-"""The three operations. Each chooses its engine once, and enters autograd only if a gradient is needed."""
+"""Each operation chooses its engine once, and enters autograd only if a gradient is needed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +34,13 @@ def rotate(xs: Sequence[Tensor], source: Source, pairing: Pairing, inplace: bool
         engine.rotate_in_place(parts, source, Pairing(pairing.interleaved, pairing.seq_axis, pairing.inverse, 0))
         return xs
     return _rotate(xs, engine, source, pairing)
+
+
+def scores(q: Tensor, k: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
+    """`q @ rotated(k).mT`."""
+    needs_grad = (q.requires_grad or k.requires_grad) and torch.is_grad_enabled()
+    engine = TRACED if needs_grad else choose(k, (q, k), angles)
+    return engine.scores(q, k, angles, pairing)
 
 
 def _rotate(xs: Sequence[Tensor], engine: Engine, source: Source, pairing: Pairing) -> Sequence[Tensor]:

@@ -74,6 +74,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
+def is_observed() -> bool:
+    """Whether a tracer, a dispatch mode or autocast acts on the operations that run."""
+    return transformed() or _C._len_torch_dispatch_stack() > 0 or _C._is_any_autocast_enabled()
+
+
 def in_dispatch_mode() -> bool:
     return not is_compiling() and _C._len_torch_dispatch_stack() > 0
 

@@ -74,7 +74,8 @@ class CappedRotary(Encoding):
     ) -> list[ScoreTerm]:
         if self.max_length is not None:
             self.check_length(k, positions, q_positions)
-        return [functional.Far(self.window, self.moved, self.capped_from)]
+        step_scores = self._step_scores if type(self).moved is CappedRotary.moved else None
+        return [functional.Far(self.window, self.moved, self.capped_from, step_scores)]
 
     def check_length(self, k: Tensor, positions: Tensor | None, q_positions: Tensor | None) -> None:
         """Raise if these arguments of `attend` span more than `max_length`."""
@@ -105,6 +106,11 @@ class CappedRotary(Encoding):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.rotary!r}, {self.extra_repr()})"
+
+    def _step_scores(self, q: Tensor, k: Tensor, q_position: Tensor, k_positions: Tensor) -> Tensor:
+        """For one query, moving it is the same as moving each key the other way."""
+        deltas = self.distances(q_position, k_positions)[:, 0] - (k_positions - q_position)
+        return self.rotary.shifted_scores(q, k, deltas)
 
     def _gap(self, like: Tensor) -> Tensor:
         """What makes the far distances begin where the near ones end."""

@@ -42,7 +42,15 @@ class RelativeBias(Encoding):
 
     @property
     def formula_key(self) -> Hashable:
-        """If `at` never changes, a value that tells it from every other formula. Small biases are then cached."""
+        """A value that tells `at` from every other formula, or None. With one, small biases are cached.
+
+        `at` must never change, except with the values of `formula_weight`.
+        """
+        return None
+
+    @property
+    def formula_weight(self) -> Tensor | None:
+        """The one small tensor that a formula with a key learns. The cache compares its values at every call."""
         return None
 
     def score_terms(
@@ -55,7 +63,8 @@ class RelativeBias(Encoding):
                 f"q has {q.shape[1]} heads (axis 1) but this {type(self).__name__} has {self.num_heads}; "
                 f"pass num_heads={q.shape[1]}, or use .shard where heads are split across ranks"
             )
-        return [Formula(self._checked_at, self, key=self.formula_key, handle=self._handle)]
+        weight = self.formula_weight
+        return [Formula(self._checked_at, self, None if weight is None else [weight], self.formula_key, self._handle)]
 
     def bias(
         self,

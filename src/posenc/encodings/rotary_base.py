@@ -141,6 +141,16 @@ class RotaryBase(Encoding):
         deltas = functional.token_deltas(k, delta, seq_dim=self.seq_dim, axes=self.axes)
         return self._rotate((k,), deltas, 0, length, inplace, gain=1.0)[0]
 
+    def shifted_scores(self, q: Tensor, k: Tensor, deltas: Tensor) -> Tensor:
+        """`q @ shift(k, deltas).mT` in at least float32, on the CPU without a copy of the keys."""
+        if type(self).cos_sin is not RotaryBase.cos_sin or type(self).shift is not RotaryBase.shift:
+            wide = torch.promote_types(k.dtype, torch.float32)
+            return q.to(wide) @ self.shift(k, deltas).to(wide).mT
+        checks.input_width(k, self.head_dim, "the input", "head_dim")
+        return functional.shifted_scores(
+            q, k, self._frequencies, deltas, layout=self.layout, channels=self.channels, direction=self.direction
+        )
+
     def cos_sin(
         self, positions: Tensor, *, length: int | None = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:

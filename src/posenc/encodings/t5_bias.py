@@ -1,5 +1,7 @@
 """T5's learned relative bias."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 from torch.types import Device
@@ -48,6 +50,16 @@ class T5Bias(RelativeBias):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             nn.init.normal_(self.weight, std=INIT_STD)
+
+    @property
+    def formula_key(self) -> Hashable:
+        if type(self).at is not T5Bias.at or "at" in self.__dict__:
+            return None
+        return "t5", self.num_heads, self.num_buckets, self.max_distance, self.bidirectional
+
+    @property
+    def formula_weight(self) -> Tensor:
+        return self.weight
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         return functional.t5_bias(distances, self.weight.to(dtype), self.get_constant("_buckets", distances.device))

@@ -22,7 +22,16 @@ from posenc.functional.grid_biases import (
 from posenc.functional.grids import resize_grid
 from posenc.functional.index import append_index
 from posenc.functional.lookups import Lookup, distance_range, pair_positions
-from posenc.functional.rotation import Channels, PairLayout, convert_layout, cos_sin, rotary, rotate, scale_tokens
+from posenc.functional.rotation import (
+    Channels,
+    PairLayout,
+    convert_layout,
+    cos_sin,
+    rotary,
+    rotate,
+    scale_tokens,
+    shifted_scores,
+)
 from posenc.functional.sinusoids import Odd, WaveLayout, Waves, add_sinusoid, sinusoid, sinusoid_table
 from posenc.functional.tables import add_rows, add_vectors, check_table, resize_table, row_range, rows
 
@@ -70,6 +79,7 @@ __all__ = [
     "rows",
     "scale_tokens",
     "sequence_axis",
+    "shifted_scores",
     "sinusoid",
     "sinusoid_table",
     "t5_bias",

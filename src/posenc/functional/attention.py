@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks
-from posenc._ops.attention import capped, masks, route
+from posenc._ops.attention import bias_cache, capped, masks, route
 from posenc._ops.attention.call import Call, Mask, Positions, Term
 from posenc._ops.attention.terms.dense import Dense
 from posenc._ops.attention.terms.formula import BiasFunction, Formula
@@ -23,6 +23,9 @@ class Far(NamedTuple):
     them and −1 for those ahead. It is called only for the sides that can have such keys. Queries before the position
     `start` score every key as a near one.
 
+    `step_scores(q, k, q_position, k_positions)` may offer a faster way for one query: its products with all the keys,
+    near and far. The queries of the heads that share a key come as `(batch, key_heads, group, head_dim)`.
+
     Examples:
         >>> no_far_scores = Far(2, lambda x, positions, side: x * 0)
         >>> q, v = torch.ones(1, 1, 3, 1), torch.eye(3)[None, None]
@@ -33,6 +36,7 @@ class Far(NamedTuple):
     distance: int
     move: Callable[[Tensor, Tensor, int], Tensor]
     start: int = 0
+    step_scores: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 #: What a scheme adds to attention. A tensor is a dense bias.
@@ -79,6 +83,10 @@ def attend(
     """
     if bias is not None or dense_bias is not None or lookups or far is not None:
         terms = [*terms, *_as_terms(bias, weights, dense_bias, lookups, far)]
+    if len(terms) == 1 and type(terms[0]) is Formula and type(dropout) is float and not dropout:
+        is_bare = window is None and positions is q_positions is mask is documents is q_documents is None
+        if is_bare and (found := bias_cache.shortcut(q, k, v, terms[0], causal, scale)) is not None:
+            return found
     has_distances = window is not None or any(map(_uses_positions, terms))
     is_aligned = checks.flag("causal", causal) or has_distances or documents is not None
     queries, keys = _check_shapes(q, k, v)
@@ -125,6 +133,8 @@ def attend(
     if far is None:
         return route.attend(call).out
     distance, start = checks.integer("far.distance", far.distance, 1), checks.integer("far.start", far.start, 0)
+    if far.step_scores is not None and capped.is_long_step(call, distance, start):
+        return capped.step(call, far.step_scores)
     return capped.attend(call, distance, far.move, start)
 
 

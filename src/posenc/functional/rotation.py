@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posenc import checks
 from posenc._ops import dispatch, reference, shortcuts
-from posenc._ops.angles import Angles, Source, Tables
+from posenc._ops.angles import Angles, Source, Tables, working_dtype
 from posenc._ops.engines.base import Pairing
 from posenc._ops.memory import overlap
 from posenc._ops.torch_compat import tracer
@@ -67,6 +67,41 @@ def rotary(
         gain = checks.number("gain", gain, above=0)  # the compiler of torch 2.7 cannot trace _replace
         angles = Angles(angles.turns, angles.positions, angles.offset, gain, angles.formula, angles.recurs)
     return _rotate(xs, angles, frequencies.pairs, layout, seq_axis, inplace, channels, direction)
+
+
+def shifted_scores(
+    q: Tensor,
+    k: Tensor,
+    frequencies: Frequencies,
+    deltas: Tensor,
+    *,
+    layout: PairLayout = "half",
+    channels: Channels = "first",
+    direction: int = 1,
+) -> Tensor:
+    """`q @ k.mT` in at least float32, as if each rotated key's position had been higher by its delta.
+
+    On the CPU it makes no copy of the keys, which for a few queries would take longer than their attention.
+
+    Args:
+        q: `(batch, heads, queries, head_dim)`.
+        k: `(batch, heads, keys, head_dim)`, with the same heads.
+        deltas: `(keys,)` or `(batch, keys)`.
+
+    Examples:
+        >>> q, k = torch.tensor([[[[1.0, 0.0]]]]), torch.tensor([[[[1.0, 0.0], [1.0, 0.0]]]])
+        >>> shifted_scores(q, k, Frequencies([1.0]), torch.tensor([0, 1])).flatten()
+        tensor([1.0000, 0.5403])
+    """
+    q_shape, k_shape = checks.floats("q", q).shape, checks.floats("k", k).shape
+    if not len(q_shape) == len(k_shape) == 4 or q_shape[:2] != k_shape[:2] or q_shape[3] != k_shape[3]:
+        raise ValueError(f"q and k must have the same batch, heads and head_dim, but got {q_shape} and {k_shape}")
+    if frequencies.axes is not None or frequencies.depends_on_length or q.device != k.device:
+        raise ValueError("shifted_scores needs q and k on one device, and fixed frequencies for one axis")
+    positions = per_token("deltas", checks.positions(deltas, "deltas"), k, 2, False)
+    angles = Angles(frequencies.turns.on(k.device), positions, 0, 1.0)
+    pairing = _pairing(k, frequencies.pairs, layout, 2, channels, direction)
+    return dispatch.scores(q.to(working_dtype(k.dtype)), k, angles, pairing)
 
 
 def cos_sin(
@@ -172,20 +207,25 @@ def _rotate(
     channels: Channels,
     direction: int,
 ) -> Sequence[Tensor]:
-    if layout != "half" and layout != "interleaved":
-        checks.choice("layout", layout, PairLayout)
-    if not 0 < 2 * pairs <= xs[0].shape[-1]:
-        raise ValueError(
-            f"angles for {pairs} pairs do not fit an input of width {xs[0].shape[-1]}; there is one angle for each "
-            "pair of channels, so halve tables that repeat each angle, as those of transformers do"
-        )
+    pairing = _pairing(xs[0], pairs, layout, seq_axis, channels, direction)
     if inplace is not False and checks.flag("inplace", inplace):
         _check_writable(xs, source)
+    return dispatch.rotate(xs, source, pairing, inplace)
+
+
+def _pairing(x: Tensor, pairs: int, layout: PairLayout, seq_axis: int, channels: Channels, direction: int) -> Pairing:
+    if layout != "half" and layout != "interleaved":
+        checks.choice("layout", layout, PairLayout)
+    if not 0 < 2 * pairs <= x.shape[-1]:
+        raise ValueError(
+            f"angles for {pairs} pairs do not fit an input of width {x.shape[-1]}; there is one angle for each "
+            "pair of channels, so halve tables that repeat each angle, as those of transformers do"
+        )
     if channels != "first" and channels != "last":
         checks.choice("channels", channels, Channels)
-    skipped = xs[0].shape[-1] - 2 * pairs if channels == "last" else 0
+    skipped = x.shape[-1] - 2 * pairs if channels == "last" else 0
     inverse = direction != 1 and checks.sign("direction", direction) < 0
-    return dispatch.rotate(xs, source, Pairing(layout == "interleaved", seq_axis, inverse, skipped), inplace)
+    return Pairing(layout == "interleaved", seq_axis, inverse, skipped)
 
 
 def _check_partners(q: Tensor, k: Tensor, seq_axis: int) -> None:

@@ -163,6 +163,11 @@ class Mask(Record):
     def has_tensors(self) -> bool:
         return self.allowed is not None or self.k_documents is not None
 
+    @property
+    def may_hide_all_keys(self) -> bool:
+        """From some query. The other rules always let it see the key at its own position."""
+        return self.has_tensors or self.by_position or self.beyond is not None
+
     def part(self, block: Block) -> "Mask":
         if not self.has_tensors:
             return self

@@ -40,6 +40,23 @@ def attend(call: Call, cap: int, move: Move, start: int) -> Tensor:
     return torch.cat((route.attend(first).out, _in_pieces(rest, cap, move)), 2)
 
 
+def is_long_step(call: Call, cap: int, start: int) -> bool:
+    """Whether it is a decode step on the CPU that has far keys, and sees most of its keys."""
+    if call.q.shape[2] != 1 or not call.is_readable or call.mask.window is not None or autocast_dtype(call.q):
+        return False
+    return call.k.shape[2] > max(cap, start) and _queries_before(call, start) == 0 and bool(_sides(call, cap))
+
+
+def step(call: Call, step_scores: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    """One softmax over the scheme's own scores, which it can compute without moving the keys."""
+    batch, heads, _, keys = call.shape
+    q = call.q.to(call.dtype).reshape(batch, heads // call.group, call.group, -1) * call.factor
+    products = step_scores(q, call.k, *call.position_tensors()).view(batch, heads, 1, keys)
+    if call.has_default_positions:
+        call = call.with_mask(causal=False)  # the query is the last token
+    return matmuls.weighted_sum(matmuls.with_bias(products, call), call).out
+
+
 def _queries_before(call: Call, position: int) -> int | None:
     """How many stand before a position, if that can be known and they are the same first ones in every row."""
     queries = call.shape[2]

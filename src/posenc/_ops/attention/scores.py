@@ -44,7 +44,7 @@ def bias(call: Call, *, for_sdpa: bool = False) -> Bias:
         values = more if values is None else values + more
 
     avoids_nan = is_rounded or (for_sdpa and transformed())  # only the CPU's kernels give zeros for a row of −∞
-    may_hide_all = call.mask.has_tensors or call.mask.by_position
+    may_hide_all = call.mask.may_hide_all_keys
     if values is not None and avoids_nan and any(term.may_hide_keys for term in call.terms):
         allowed = values != -math.inf if allowed is None else allowed & (values != -math.inf)
         may_hide_all = True

@@ -11,6 +11,7 @@ def run(
     sin_gain: float,
     input_scale: float,
     angles: tuple[object, ...],
+    queries: tuple[int, int] | None,
     /,
     *operands: tuple[object, ...],
 ) -> None: ...

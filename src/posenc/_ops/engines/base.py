@@ -37,6 +37,10 @@ class Engine:
     def rotate(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> Sequence[Tensor]:
         raise NotImplementedError
 
+    def scores(self, q: Tensor, k: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
+        """`q @ rotated(k).mT`, in the dtype of `q`, for a few queries with the heads of `k`."""
+        return q @ self.rotate((k,), angles, pairing)[0].to(q.dtype).mT
+
     def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> None:
         """No channels are skipped."""
         for x, out in zip(xs, self.rotate(xs, source, pairing), strict=True):

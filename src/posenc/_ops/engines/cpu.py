@@ -33,6 +33,16 @@ def rotate(
     _run(True, xs[0].dtype, layout, seq_axis, source, -1.0 if inverse else 1.0, 1.0, *map(_operand, xs, outs))
 
 
+def scores(q: Tensor, k: Tensor, angles: Angles, interleaved: bool, inverse: bool) -> Tensor:
+    """`q @ rotated(k).mT`, in one pass over `k`. `q` is contiguous, in the working dtype, and has the heads of `k`."""
+    out = q.new_empty(*q.shape[:3], k.shape[2])
+    shape, _, _, address, strides = _operand(k, k)
+    operand = shape, out.data_ptr(), out.mT.stride(), address, strides
+    layout, sine_sign = _LAYOUTS["interleaved" if interleaved else "sin_cos"], -1.0 if inverse else 1.0
+    _run(True, k.dtype, layout, 2, angles, sine_sign, 1.0, operand, queries=(q.data_ptr(), q.shape[2]))
+    return out
+
+
 def _operand(x: Tensor | None, out: Tensor) -> Operand:
     if x is None:
         strides = out.stride()
@@ -53,6 +63,7 @@ def _run(
     sine_sign: float,
     input_scale: float,
     *operands: Operand,
+    queries: tuple[int, int] | None = None,
 ) -> None:
     # The local names keep any copy made here alive while the kernel reads it.
     angles: tuple[object, ...]
@@ -69,4 +80,5 @@ def _run(
         cos, sin = source.cos.to(wide).contiguous(), source.sin.to(wide).contiguous()
         angles = cos.data_ptr(), sin.data_ptr(), cos.shape
     threads = torch.get_num_threads()
-    run(rotation, _DTYPES[dtype], layout, seq_axis, threads, gain, gain * sine_sign, input_scale, angles, *operands)
+    code, sine_gain = _DTYPES[dtype], gain * sine_sign
+    run(rotation, code, layout, seq_axis, threads, gain, sine_gain, input_scale, angles, queries, *operands)

@@ -128,11 +128,21 @@ def _swapped(x: Tensor, interleaved: bool) -> Tensor:
 def _rotated_in_blocks(x: Tensor, factors: Sequence[Tensor], pairing: Pairing) -> Tensor:
     if x.dtype == working_dtype(x.dtype) or not x.is_cpu or x.numel() <= INPUT_ELEMENTS:
         return rotated(x, factors, pairing.interleaved, pairing.skipped)
-    out, axis = torch.empty_like(x), pairing.seq_axis - x.ndim
-    for block in _blocks(x, axis, INPUT_ELEMENTS):
-        wide, some_factors = x.narrow(axis, *block).float(), [factor.narrow(axis, *block) for factor in factors]
-        out.narrow(axis, *block).copy_(rotated(wide, some_factors, pairing.interleaved, pairing.skipped))
+    out = torch.empty_like(x)
+    for piece, target, *parts in _pieces(x, out, *(factor.expand(*x.shape[:-1], -1) for factor in factors)):
+        target.copy_(rotated(piece.float(), parts, pairing.interleaved, pairing.skipped))
     return out
+
+
+def _pieces(x: Tensor, *others: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Of about `INPUT_ELEMENTS`, cut along the axes that are outermost in the memory of `x`, and the others alike."""
+    if x.numel() <= max(INPUT_ELEMENTS, x.shape[-1]):
+        yield x, *others
+        return
+    axis = max(range(x.ndim - 1), key=lambda n: (x.shape[n] > 1, x.stride(n)))
+    step = max(1, INPUT_ELEMENTS * x.shape[axis] // x.numel())
+    for pieces in zip(*(tensor.split(step, axis) for tensor in (x, *others)), strict=True):
+        yield from _pieces(*pieces)
 
 
 def _as_complex(x: Tensor) -> Tensor:

@@ -68,6 +68,12 @@ class Native(Engine):
         self.kernels.rotate(given, targets, source, interleaved, seq_axis, inverse)
         return outs
 
+    def scores(self, q: Tensor, k: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
+        kernel = getattr(self.kernels, "scores", None)  # only the C has one
+        if kernel is None or pairing.skipped or k.stride(-1) != 1:
+            return super().scores(q, k, angles, pairing)
+        return kernel(q.contiguous(), k, angles, pairing.interleaved, pairing.inverse)  # type: ignore[no-any-return]
+
     def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> None:
         if any(x.stride(-1) != 1 for x in xs):
             return super().rotate_in_place(xs, source, pairing)

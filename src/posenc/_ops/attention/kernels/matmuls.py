@@ -14,8 +14,11 @@ def attend(call: Call) -> Result:
 
 
 def masked_scores(call: Call) -> Tensor:
-    """With −∞ at the hidden keys."""
-    found = by_key_head(call.q.to(call.dtype) * call.factor, call.k.to(call.dtype).mT)
+    return with_bias(by_key_head(call.q.to(call.dtype) * call.factor, call.k.to(call.dtype).mT), call)
+
+
+def with_bias(found: Tensor, call: Call) -> Tensor:
+    """These products plus the call's terms, with −∞ at the hidden keys."""
     bias = scores.bias(call)
     if bias.values is None:
         return found
@@ -25,10 +28,13 @@ def masked_scores(call: Call) -> Tensor:
 
 def weighted_sum(found: Tensor, call: Call) -> Result:
     """Of the call's values, by the softmax of these scores."""
-    hidden = found.detach().amax(3, keepdim=True) == -math.inf
-    found = found.masked_fill(hidden, 0)
+    hidden = None
+    if call.terms or call.mask.may_hide_all_keys:
+        hidden = found.detach().amax(3, keepdim=True) == -math.inf
+        found = found.masked_fill(hidden, 0)
     weights = torch.nn.functional.dropout(found.softmax(3), call.dropout)
-    out = by_key_head(weights, call.v.to(call.dtype)).masked_fill(hidden, 0).to(call.q.dtype)
-    if not call.needs_lse:
-        return Result(out)
-    return Result(out, found.logsumexp(3).masked_fill(hidden[..., 0], -math.inf))
+    out = by_key_head(weights.to(call.v.dtype), call.v)  # SDPA too rounds the weights to the dtype of the values
+    lse = found.logsumexp(3) if call.needs_lse else None
+    if hidden is None:
+        return Result(out, lse)
+    return Result(out.masked_fill(hidden, 0), None if lse is None else lse.masked_fill(hidden[..., 0], -math.inf))

@@ -28,8 +28,8 @@ _numbers = itertools.count()
 class Formula(Term):
     at: BiasFunction | None  # None inside the operator of a compiled graph, which finds it by `handle`
     module: nn.Module | None = None  # whose parameters and buffers it reads
-    listed: list[Tensor] | None = None  # what it reads, where there is no module; `Record` leaves a list alone
-    key: Hashable = None  # equal among formulas whose values are equal and never change
+    listed: list[Tensor] | None = None  # what it reads, where there is no module or beside `key`; `Record` skips a list
+    key: Hashable = None  # equal among formulas whose values are equal, given equal values in `listed`
     handle: Tensor | None = None  # from `handle_of`
     weights: tuple[Tensor, ...] = ()  # for it to read in place of its own, which may be others by the backward pass
     heads: slice | None = None  # those of a block

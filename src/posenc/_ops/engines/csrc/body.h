@@ -1,4 +1,4 @@
-/* Both kernels, for every dtype. The angles of a few positions go into a tile that stays in cache, and the
+/* The kernels, for every dtype. The angles of a few positions go into a tile that stays in cache, and the
  * tile is applied to every slice, so each tensor is read once and written once and no table is ever in memory. */
 #include "vector.h"
 #include "waves.h"
@@ -99,6 +99,16 @@ INLINE void apply_run(enum kernel kernel, enum dtype dtype, bool ragged, struct 
     }
 }
 
+/* Where a tile starts in one slice of the input and of the output. */
+INLINE struct axis offsets_of(const struct operand *x, struct tile tile, int64_t slice) {
+    int64_t outer = slice / x->inner.size, index = slice % x->inner.size;
+    int64_t from = tile.row * x->row.in + tile.first * x->position.in + index * x->inner.in;
+    int64_t to = tile.row * x->row.out + tile.first * x->position.out + index * x->inner.out;
+    for (int d = x->outer_dims - 1; d >= 0; outer /= x->outer[d--].size)
+        from += outer % x->outer[d].size * x->outer[d].in, to += outer % x->outer[d].size * x->outer[d].out;
+    return (struct axis){1, from, to};
+}
+
 INLINE struct axis times(struct axis axis, int64_t size, int64_t factor) {
     return (struct axis){size, axis.in * factor, axis.out * factor};
 }
@@ -114,30 +124,29 @@ INLINE void apply_tile(enum kernel kernel, enum dtype dtype, bool ragged, const 
     const bool across = tile.count == 1;
 
     for (int64_t slice = slices * tile.part / tile.parts; slice < end;) {
-        int64_t outer = slice / inner.size, index = slice % inner.size;
-        int64_t from = tile.row * x->row.in + tile.first * position.in + index * inner.in;
-        int64_t to = tile.row * x->row.out + tile.first * position.out + index * inner.out;
-        for (int d = x->outer_dims - 1; d >= 0; outer /= x->outer[d--].size)
-            from += outer % x->outer[d].size * x->outer[d].in, to += outer % x->outer[d].size * x->outer[d].out;
-        const char *in = kernel == WRITE ? x->out : x->in + from;
-        const int64_t neighbours = MIN(inner.size - index, end - slice);
+        const struct axis at = offsets_of(x, tile, slice);
+        const char *in = kernel == WRITE ? x->out : x->in + at.in;
+        const int64_t neighbours = MIN(inner.size - slice % inner.size, end - slice);
         const int64_t together = kernel >= ROTATE_INTERLEAVED && neighbours > 1 ? 2 : 1;
         const int64_t runs = across ? neighbours / together : 1;
         slice += runs * together;
 
         const struct axis step = across ? times(inner, runs, together) : times(position, tile.count, 1);
         const struct axis jump = times(inner, 1, runs * together);
-#define RUN(count) apply_run(kernel, dtype, ragged, pass, (struct rows){in, x->out + to, times(inner, count, 1)}, \
+#define RUN(count) apply_run(kernel, dtype, ragged, pass, (struct rows){in, x->out + at.out, times(inner, count, 1)}, \
                              step, jump, tile.values, across ? 0 : tile.pitch)
         if (together == 2) RUN(2);
         else RUN(1);
     }
 }
 
+#include "score.h"
+
 /* These two pass constants on, so that the compiler makes one loop for each kernel and dtype. */
 INLINE void choose_kernel(enum dtype dtype, const struct job *job, const struct operand *x, struct tile tile) {
     const bool ragged = job->pairs % (job->layout == INTERLEAVED ? LANES : 2 * LANES) || job->width != 2 * job->pairs;
-    if (!x->in) apply_tile(WRITE, dtype, true, job, x, tile);
+    if (job->queries) score_tile(dtype, job, tile);
+    else if (!x->in) apply_tile(WRITE, dtype, true, job, x, tile);
     else if (!job->rotation) apply_tile(ADD, dtype, true, job, x, tile);
     else if (job->layout == INTERLEAVED && ragged) apply_tile(ROTATE_INTERLEAVED, dtype, true, job, x, tile);
     else if (job->layout == INTERLEAVED) apply_tile(ROTATE_INTERLEAVED, dtype, false, job, x, tile);

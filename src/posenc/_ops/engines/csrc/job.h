@@ -48,6 +48,8 @@ struct job {
     const void *cos, *sin;
 
     double cos_gain, sin_gain, input_scale;
+    const void *queries; /* if not NULL, the output is the rotated keys' scores with these; see score.h */
+    int64_t group;
     int64_t bytes; /* of all the inputs */
     int count;
     struct operand operands[2];

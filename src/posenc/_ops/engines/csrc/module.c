@@ -49,13 +49,15 @@ static bool parse_operand(PyObject *tuple, struct job *job, int64_t seq_axis, st
     if (dims < 2 || dims > MAX_DIMS) return refuse("the cpu backend takes tensors of 2 to 64 dimensions");
 
     const int64_t bytes = bytes_of(job->dtype);
+    const int64_t out_bytes = job->queries && bytes < 4 ? 4 : bytes; /* scores are at least float32 */
     const int64_t row_axis = job->rows == 1 ? -1 : seq_axis == 0 ? 1 : 0;
     x->out = address_at(tuple, 1), x->in = has_input ? address_at(tuple, 3) : NULL;
     x->row = x->position = x->inner = (struct axis){1, 0, 0};
     x->outer_dims = 0, x->outer_size = 1;
     for (Py_ssize_t d = 0; d < dims - 1; d++) {
         struct axis axis = {integer_at(shape, d), 0, 0};
-        if (axis.size > 1) axis.in = integer_at(in_strides, d) * bytes, axis.out = integer_at(out_strides, d) * bytes;
+        if (axis.size > 1)
+            axis.in = integer_at(in_strides, d) * bytes, axis.out = integer_at(out_strides, d) * out_bytes;
         if (d == seq_axis) x->position = axis;
         else if (d == row_axis) x->row = axis;
         else if (x->inner.size == 1) x->inner = axis;
@@ -113,7 +115,7 @@ static bool share_out(const struct job *job, int threads) {
 }
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count < 10 || count > 11) return refuse("run takes ten or eleven arguments"), NULL;
+    if (count < 11 || count > 12) return refuse("run takes eleven or twelve arguments"), NULL;
     struct job job;
     job.rotation = args[0] == Py_True;
     job.dtype = (enum dtype)PyLong_AsLong(args[1]), job.layout = (enum layout)PyLong_AsLong(args[2]);
@@ -121,11 +123,13 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
     job.cos_gain = PyFloat_AsDouble(args[5]), job.sin_gain = PyFloat_AsDouble(args[6]);
     job.input_scale = PyFloat_AsDouble(args[7]);
     if (!parse_angles(args[8], &job)) return NULL;
+    job.queries = args[9] == Py_None ? NULL : address_at(args[9], 0);
+    job.group = args[9] == Py_None ? 0 : integer_at(args[9], 1);
 
     int64_t elements = 0;
-    for (job.count = 0; job.count < count - 9; job.count++) {
+    for (job.count = 0; job.count < count - 10; job.count++) {
         struct operand *x = job.operands + job.count;
-        if (!parse_operand(args[9 + job.count], &job, seq_axis, x)) return NULL;
+        if (!parse_operand(args[10 + job.count], &job, seq_axis, x)) return NULL;
         elements += job.rows * x->outer_size * x->inner.size * job.length * job.width;
     }
     if (PyErr_Occurred()) return NULL;
