@@ -9,7 +9,8 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import posenc
@@ -178,15 +179,34 @@ def print_device_races(title: str, races: Iterable[tuple[str, Mapping[str, Work]
 
 
 def attentions() -> Iterator[tuple[str, Work]]:
-    length = ATTENTION_LENGTH
+    length, window = ATTENTION_LENGTH, ATTENTION_LENGTH // 8
     q, k, v = (normal(1, 8, length, 64) for _ in "qkv")
-    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, device=DEVICE)
-    yield "plain SDPA", partial(scaled_dot_product_attention, q, k, v, is_causal=True)
-    for name in ("alibi", "t5"):
-        pe = posenc.build(name, dim=512, num_heads=8, causal=True).to(DEVICE)
-        yield f"{name}, attend", partial(pe.attend, q, k, v, causal=True)
-        flex = torch.compile(flex_attention, dynamic=False)
-        yield f"{name}, compiled FlexAttention", partial(flex, q, k, v, pe.score_mod(length, length), blocks)
+    flex, flash = torch.compile(flex_attention, dynamic=False), sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+
+    def tiles(mask_mod: Callable[..., Tensor]) -> BlockMask:
+        return create_block_mask(mask_mod, None, None, length, length, device=DEVICE)
+
+    yield "no bias, flash SDPA", partial(flash(scaled_dot_product_attention), q, k, v, is_causal=True)
+    alibi, t5, causal = posenc.ALiBi(8).to(DEVICE), posenc.T5Bias(8).to(DEVICE), tiles(lambda b, h, i, j: i >= j)
+    slopes = alibi.slopes
+    yield "ALiBi, attend", partial(alibi.attend, q, k, v, causal=True)
+    yield "ALiBi, FlexAttention by hand", partial(flex, q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i), causal)
+    yield "T5, attend", partial(t5.attend, q, k, v, causal=True)
+    yield "T5, FlexAttention by hand", partial(flex, q, k, v, t5.score_mod(length, length), causal)
+
+    rerope = posenc.ReRoPE(posenc.Rotary(64), window=window).to(DEVICE)
+    near, far = tiles(lambda b, h, i, j: (i >= j) & (i - j < window)), tiles(lambda b, h, i, j: i - j >= window)
+    index = torch.arange(length, device=DEVICE)
+
+    def rerope_by_hand() -> Tensor:
+        one, first = flex(q, k, v, block_mask=near, return_aux=AuxRequest(lse=True))
+        far_q, far_k = rerope.rotary(q, window - index), rerope.rotary(k, -index)
+        other, second = flex(far_q, far_k, v, block_mask=far, return_aux=AuxRequest(lse=True))
+        return one.lerp(other, (second.lse - first.lse).sigmoid()[..., None].to(one.dtype))
+
+    torch.testing.assert_close(rerope.attend(q, k, v, causal=True), rerope_by_hand(), rtol=0.02, atol=0.03)
+    yield "ReRoPE, attend", partial(rerope.attend, q, k, v, causal=True)
+    yield "ReRoPE, FlexAttention by hand", rerope_by_hand
 
 
 @torch.no_grad()

@@ -17,11 +17,14 @@ import torch
 from torch import Tensor
 
 from posenc._ops.constant import Constant
+from posenc._ops.torch_compat import constant_in_graphs, unobserved
 from posenc._precise import TAU, precisely
 from posenc.checks import MAX_POSITION
 
 RADIANS_PER_PHASE = math.tau / 2**64
 MAX_FREQUENCY = 2**30
+
+_wrapping: dict[torch.device, bool] = {}
 
 
 class Angles(NamedTuple):
@@ -38,6 +41,9 @@ class Angles(NamedTuple):
         if self.positions is None:
             return self._replace(offset=self.offset + first)
         return self._replace(positions=self.positions.narrow(1, first, count))
+
+    def on_cpu(self) -> "Angles":
+        return self._replace(turns=self.turns.cpu(), positions=None if self.positions is None else self.positions.cpu())
 
 
 class Tables(NamedTuple):
@@ -86,9 +92,28 @@ def is_fractional(angles: Angles) -> bool:
     return angles.positions is not None and angles.positions.is_floating_point()
 
 
+def wraps(x: Tensor) -> bool:
+    """Whether int64 arithmetic wraps on the device of `x`. Metal does not promise it, so on MPS it is tried once."""
+    return not x.is_mps or _wraps_on(x.device)
+
+
+@constant_in_graphs
+def _wraps_on(device: torch.device) -> bool:
+    if device not in _wrapping:
+        with unobserved():
+            numbers = torch.tensor([3, -7, 2**31 + 5, 2**62 + 12345, -(2**63) + 987654321987], device="cpu")
+            there = numbers.to(device)
+            _wrapping[device] = torch.equal(
+                (there[:, None] * there + there).cpu(), numbers[:, None] * numbers + numbers
+            )
+    return _wrapping[device]
+
+
 def radians(angles: Angles, length: int, dtype: torch.dtype) -> Tensor:
     """The angles less their whole turns, (rows or 1, length, pairs), differentiable in fractional positions."""
     turns, positions, offset = angles.turns, angles.positions, angles.offset
+    if not wraps(turns):
+        return radians(angles.on_cpu(), length, dtype).to(turns.device)
     if positions is not None and positions.is_floating_point():
         return _fractional_radians(turns, positions, offset, dtype)
     return phases(angles, length, turns[:, 0]).to(dtype) * RADIANS_PER_PHASE

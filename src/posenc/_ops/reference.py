@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from posenc._ops.angles import RADIANS_PER_PHASE, Angles, Source, Tables, is_fractional, phases, radians, working_dtype
+from posenc._ops.angles import (
+    RADIANS_PER_PHASE,
+    Angles,
+    Source,
+    Tables,
+    is_fractional,
+    phases,
+    radians,
+    working_dtype,
+    wraps,
+)
 from posenc._ops.torch_compat import autocasting, without_autocast
 
 QUARTER_TURN = 2**62
@@ -84,7 +94,11 @@ def sinusoid(angles: Angles, length: int, width: int, layout: str, dtype: torch.
 def sines(angles: Angles, length: int, by_channel: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The same for integer positions, from `turns_by_channel`."""
     turns, shifts = by_channel.split((by_channel.shape[1] - 1, 1), 1)
-    angle = (phases(angles, length, turns) + shifts).to(dtype) * RADIANS_PER_PHASE
+    if wraps(turns):
+        phase = phases(angles, length, turns) + shifts
+    else:
+        phase = (phases(angles.on_cpu(), length, turns.cpu()) + shifts.cpu()).to(turns.device)
+    angle = phase.to(dtype) * RADIANS_PER_PHASE
     return torch.sin(angle, out=out) if angles.gain == 1 else torch.mul(angle.sin(), angles.gain, out=out)
 
 

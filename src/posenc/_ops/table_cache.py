@@ -29,7 +29,7 @@ class _Entry:
 
 
 _limit = 2**28
-_entries: dict[Hashable, _Entry] = {}
+_entries: dict[tuple[Hashable, Hashable], _Entry] = {}  # by key and place
 _captured: dict[int, Tensor] = {}  # a CUDA graph reads these at every replay, so they are never freed
 #: The tables that compiled graphs read. They are never evicted, since the graphs would then be compiled again.
 in_graphs = ModuleType("tables")
@@ -125,13 +125,22 @@ def get(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Tens
 
 def find(key: Hashable, x: Tensor) -> Tensor | None:
     """The table under this key that is ready for use beside `x`."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _find_for_capture(key, x.device)
     entry = _entries.get((key, None if x.is_cpu else _place(x)))
     if entry is None:
         return None
     entry.is_used = True
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        pin(entry.table)
     return entry.table
+
+
+def _find_for_capture(key: Hashable, device: torch.device) -> Tensor | None:
+    """A capture waits for the whole device before it starts, so it can read the table of any stream."""
+    tables = [entry.table for (other, _), entry in _entries.items() if other == key and entry.table.device == device]
+    if not tables:
+        return None
+    pin(largest := max(tables, key=Tensor.numel))
+    return largest
 
 
 def store_for_graphs(key: Hashable, size: int, make: Callable[[], Tensor]) -> str:
@@ -180,7 +189,7 @@ def store(key: Hashable, x: Tensor, size: int, make: Callable[[], Tensor]) -> Te
     return table
 
 
-def _has_room(entries: dict[Hashable, _Entry], size: int) -> bool:
+def _has_room(entries: dict[tuple[Hashable, Hashable], _Entry], size: int) -> bool:
     return (
         len(entries) < MOST_TABLES
         and size + sum(entry.table.nbytes for entry in entries.values()) + _graph_bytes() <= _limit
@@ -188,10 +197,5 @@ def _has_room(entries: dict[Hashable, _Entry], size: int) -> bool:
 
 
 def _place(x: Tensor) -> Hashable:
-    """Each CUDA stream has its own tables, so none is read before it is written or freed while it is read.
-
-    A capture runs on a stream of its own, after waiting for the device, so it can read those of the default stream.
-    """
-    if not x.is_cuda:
-        return x.device
-    return x.device, 0 if torch.cuda.is_current_stream_capturing() else cuda_stream(x.device)
+    """Each CUDA stream has its own tables, so none is read before it is written or freed while it is read."""
+    return (x.device, cuda_stream(x.device)) if x.is_cuda else x.device

@@ -23,6 +23,9 @@ _HAS_OLD_COMPILER = bool(torch.__version__ < "2.8")  # which cannot ask whether 
 IN_DISPATCH_MODE = "a dispatch mode"
 #: How many of its output, its log-sum-exp and its highest scores the operator of FlexAttention returns.
 FLEX_RESULTS = 2 if torch.__version__ < "2.9" else 3
+HAS_FLEX_AUX = bool(torch.__version__ >= "2.9")
+#: Options of `custom_op` that keep an operator out of the CUDA graphs of `mode="reduce-overhead"`.
+OUTSIDE_CUDA_GRAPHS: dict[str, Any] = {} if _HAS_OLD_COMPILER else {"tags": (torch.Tag.cudagraph_unsafe,)}
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
@@ -208,6 +211,24 @@ def cpu_flash_attention_backward(
     """The gradients of q, k and v."""
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return backward(grad, q, k, v, out, lse, 0.0, False, attn_mask=bias, scale=scale)
+
+
+def cuda_flash_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> Tensor:
+    """Causal, with the queries as the last of the keys. The public `causal_lower_right` fails in a dispatch mode."""
+    return torch._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal=True, scale=scale)[0]
+
+
+def compiled_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled with a graph for each variant of its arguments, and with no two sizes taken to be equal by chance."""
+    from torch.fx.experimental import _config
+
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+
+    def run(*arguments: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=128), _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*arguments)
+
+    return run
 
 
 def with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> AbstractContextManager[Any]:

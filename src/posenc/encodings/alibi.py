@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from posenc import checks, functional
+from posenc._ops.attention.terms.formula import Shape
 from posenc.encodings.relative_bias import RelativeBias
 
 
@@ -44,6 +45,9 @@ class ALiBi(RelativeBias):
         if type(self).at is not ALiBi.at or "at" in self.__dict__:
             return None
         return "alibi", self.num_heads, *(self.get_options()["slopes"] or ())
+
+    def _shape(self) -> Shape:
+        return Shape(is_linear=type(self).at is ALiBi.at and "at" not in self.__dict__)
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         name = "_slopes_float64" if dtype == torch.float64 else "_slopes_float32"

@@ -10,7 +10,7 @@ from torch.types import Device
 from posenc import checks
 from posenc._ops.attention import exports
 from posenc._ops.attention.exports import ScoreMod
-from posenc._ops.attention.terms.formula import Formula, handle_of
+from posenc._ops.attention.terms.formula import Formula, Shape, handle_of
 from posenc.encodings.base import Encoding
 from posenc.functional import ScoreTerm
 
@@ -108,6 +108,9 @@ class RelativeBias(Encoding):
             raise ValueError(f"{self.num_heads} heads cannot be split equally over world_size={world_size}")
         first = checks.integer("rank", rank, 0, world_size - 1) * count
         return slice(first, first + count)
+
+    def _shape(self) -> Shape:
+        return Shape()
 
     def _checked_at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         shape = self.num_heads, *distances.shape

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from posenc import functional
+from posenc._ops.attention.terms.formula import Shape
 from posenc.encodings.learned import INIT_STD, new_table
 from posenc.encodings.relative_bias import RelativeBias
 
@@ -60,6 +61,9 @@ class T5Bias(RelativeBias):
     @property
     def formula_weight(self) -> Tensor:
         return self.weight
+
+    def _shape(self) -> Shape:
+        return Shape(reach=self.max_distance) if type(self).at is T5Bias.at and "at" not in self.__dict__ else Shape()
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         return functional.t5_bias(distances, self.weight.to(dtype), self.get_constant("_buckets", distances.device))

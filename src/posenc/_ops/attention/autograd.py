@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posenc._ops.attention import blocks, plan, randomness
+from posenc._ops.attention import blocks, fused, plan, randomness
 from posenc._ops.attention.call import Call, Result
 from posenc._ops.attention.kernels import flash
 from posenc._ops.torch_compat import without_autocast
@@ -19,7 +19,7 @@ def attend(call: Call) -> Result:
         return blocks.at_once(call)
     tensors = call.tensors()
     if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
-        return Result(*blocks.forward(call, plan.blocks(call, ()), ()))
+        return Result(*(fused.forward(call) or blocks.forward(call, plan.blocks(call, ()), ())))
     snapshots = [x.clone() if _is_worth_copying(x, call) else x for x in tensors[3:]]
     nothing = torch.empty(0)  # so that only autograd holds the tensors, and can free or offload them
     return Result(*_Blocks.apply(call.map(lambda _: nothing), *tensors[:3], *snapshots))  # type: ignore[no-untyped-call]
@@ -30,8 +30,9 @@ class _Blocks(torch.autograd.Function):
     def forward(ctx: Any, outline: Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         call = outline.with_tensors(tensors)
         ctx.outline, ctx.states, ctx.wanted = outline, _states(call), ctx.needs_input_grad[1:]
-        ctx.blocks = plan.blocks(call, ctx.wanted)
-        out, lse = blocks.forward(call, ctx.blocks, ctx.wanted)
+        found = fused.forward(call)
+        ctx.blocks = None if found else plan.blocks(call, ctx.wanted)
+        out, lse = found or blocks.forward(call, ctx.blocks, ctx.wanted)
         if not call.needs_lse:
             ctx.mark_non_differentiable(lse)
         if not flash.serves(call):
@@ -47,7 +48,9 @@ class _Blocks(torch.autograd.Function):
         result = None if out is None else Result(out, lse)
         grads = Result(grad, lse_grad if call.needs_lse else None)
         with without_autocast(grad), randomness.drawing_from(ctx.states, grad.device):
-            return None, *blocks.backward(call, ctx.blocks, ctx.wanted, result, grads)
+            if (found := fused.backward(call, ctx.wanted, grads)) is None:
+                found = blocks.backward(call, ctx.blocks or plan.blocks(call, ctx.wanted), ctx.wanted, result, grads)
+        return None, *found
 
 
 def _states(call: Call) -> randomness.States:

@@ -30,7 +30,7 @@ def prepared(call: Call) -> Call:
     if call.terms or not call.is_toeplitz:
         return terms.prepared(call)
     lowest, highest = call.distance_range()
-    return call.replace(terms=(Table(call.q.new_zeros(1, highest - lowest + 1, dtype=call.dtype), lowest),))
+    return call.replace(terms=(Table(call.q.new_zeros(1, highest - lowest + 1, dtype=call.dtype), lowest, True),))
 
 
 def at_once(call: Call) -> Result:
@@ -45,6 +45,7 @@ def forward(call: Call, blocks: Sequence[Block], wanted: Sequence[bool]) -> tupl
     out = call.q.new_empty(batch, heads, queries, call.v.shape[3])
     lse = call.q.new_zeros(batch, heads, queries, dtype=call.dtype)
     is_flash = flash.serves(call)
+    call = matmuls.with_keys_converted(call) if call.needs_lse and not is_flash else call
     for block in blocks:
         part = call.part(block)
         if is_flash:
@@ -77,6 +78,7 @@ def backward(
     ]
     sums, used = call.with_tensors(totals), set()  # a block of this call shows where a block's gradients belong
     if result is None or torch.is_grad_enabled() or _is_only_of_lse(grad):
+        call = matmuls.with_keys_converted(call) if call.needs_lse else call
         each: Iterator[tuple[Block, Gradients]] = ((b, _by_autograd(call, b, wanted, grad)) for b in blocks)
     else:
         each = _by_log_sum_exp(call, blocks, wanted, result, grad)

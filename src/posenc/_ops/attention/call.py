@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -86,6 +86,11 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+class Pointwise(Protocol):
+    def at(self, head: Tensor, distance: Tensor) -> Tensor:
+        """The term of one score."""
+
+
 class Term(Record):
     """Something that is added to the scores. A new kind is a dataclass that defines `part` and `values`.
 
@@ -118,6 +123,10 @@ class Term(Record):
     def prepared(self, call: "Call") -> "Term":
         """An equal term, with the work done that every block would repeat."""
         return self
+
+    def pointwise(self, call: "Call") -> Pointwise | None:
+        """The prepared term as a fused kernel takes it. Without this form, a long call on a GPU runs in blocks."""
+        return None
 
     def inputs(self) -> list[Tensor]:
         """Every tensor that `values` reads."""

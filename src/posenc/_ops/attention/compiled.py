@@ -1,7 +1,7 @@
 """The blocks as an operator that is opaque to `torch.compile`, since their loop would tie a graph to one length.
 
 An operator takes only tensors, numbers and strings. So a call crosses as lists of its tensors, integers and floats, and
-an outline in JSON that says where each belongs.
+an outline in JSON that says where each belongs. The operator reads its seed on the host, so no CUDA graph may hold it.
 """
 
 import json
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from posenc._ops.angles import working_dtype
-from posenc._ops.attention import blocks, masks, plan, randomness, terms
+from posenc._ops.attention import blocks, fused, masks, plan, randomness, terms
 from posenc._ops.attention.call import Call, Record, Result
 from posenc._ops.attention.gradients import gradients
 from posenc._ops.attention.kernels import flash
-from posenc._ops.torch_compat import autograd_inside_operator, without_autocast
+from posenc._ops.torch_compat import OUTSIDE_CUDA_GRAPHS, autograd_inside_operator, without_autocast
 
 _ARGUMENTS = "Tensor[] tensors, Tensor? seed, SymInt[] integers, float[] floats, str outline, bool[] wanted"
 
@@ -89,22 +89,26 @@ def _rebuilt(
             yield given.tensors(), call, [x.requires_grad for x in call.tensors()]
 
 
-@torch.library.custom_op("posenc::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+@torch.library.custom_op(
+    "posenc::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)", **OUTSIDE_CUDA_GRAPHS
+)
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     with _rebuilt(*arguments) as (_, call, wanted):
-        return blocks.forward(call, plan.blocks(call, wanted), wanted)
+        return fused.forward(call) or blocks.forward(call, plan.blocks(call, wanted), wanted)
 
 
 @torch.library.custom_op(
     "posenc::attend_backward",
     mutates_args=(),
     schema=f"(Tensor out, Tensor lse, Tensor grad, Tensor lse_grad, {_ARGUMENTS}) -> Tensor[]",
+    **OUTSIDE_CUDA_GRAPHS,
 )
 def _backward(out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Tensor, *arguments: Any) -> list[Tensor]:
     with _rebuilt(*arguments) as (leaves, call, wanted):
         result = Result(out, lse) if flash.serves(call) else None
         grads = Result(grad, lse_grad if call.needs_lse else None)
-        totals = blocks.backward(call, plan.blocks(call, wanted), wanted, result, grads)
+        if (totals := fused.backward(call, wanted, grads)) is None:
+            totals = blocks.backward(call, plan.blocks(call, wanted), wanted, result, grads)
         found = gradients(call.tensors(), leaves, totals)
     # The results of an operator may not share memory, as those that autograd derives from one total can.
     return [

@@ -39,7 +39,7 @@ class Engine:
 
     def scores(self, q: Tensor, k: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
         """`q @ rotated(k).mT`, in the dtype of `q`, for a few queries with the heads of `k`."""
-        return q @ self.rotate((k,), angles, pairing)[0].to(q.dtype).mT
+        return q @ self.rotate((k.to(q.dtype),), angles, pairing)[0].mT
 
     def rotate_in_place(self, xs: Sequence[Tensor], source: Source, pairing: Pairing) -> None:
         """No channels are skipped."""

@@ -1,1 +1,1 @@
-"""The three ways to compute one block: SDPA, the flash kernel of the CPU, and plain matmuls."""
+"""The ways to compute one block: SDPA, the flash kernel of the CPU, FlexAttention, and plain matmuls."""

@@ -11,5 +11,5 @@ def prepared(call: Call) -> Call:
         return call.replace(terms=tuple(terms))
     tables = [term for term in terms if isinstance(term, Table)]
     if len(tables) > 1:
-        tables = [tables[0].replace(table=sum([term.table for term in tables]))]
+        tables = [tables[0].replace(table=sum([term.table for term in tables]), is_linear=False)]
     return call.replace(terms=(*tables, *[term for term in terms if not isinstance(term, Table)]))

@@ -4,14 +4,15 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from posenc._ops.attention import masks
-from posenc._ops.attention.call import Block, Call, Term
+from posenc._ops.attention.call import Block, Call, Pointwise, Term
+from posenc._ops.attention.terms import pointwise
 from posenc._ops.attention.terms.table import Table
 from posenc._ops.torch_compat import tree_map_only, with_tensors
 
@@ -22,6 +23,13 @@ SMALL_TABLE = 2**18  # distances; a longer table must be in proportion to the nu
 
 _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+
+
+class Shape(NamedTuple):
+    """What is known of a formula without calling it."""
+
+    is_linear: bool = False  # as in `Table`
+    reach: int | None = None  # an absolute distance from which on it does not change
 
 
 @dataclass
@@ -50,10 +58,19 @@ class Formula(Term):
         """Call it once, on every distance from the lowest to the highest, unless those are too many."""
         if (span := _distances_to_list(call)) is not None:
             distances = torch.arange(span[0], span[1] + 1, device=call.q.device)
-            return Table(self._evaluate(distances, call).contiguous(), span[0])
+            return Table(self._evaluate(distances, call).contiguous(), span[0], self._shape().is_linear)
         if self.weights or not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             return self
         return self.replace(weights=tuple(self.inputs()), key=None)
+
+    def pointwise(self, call: Call) -> Pointwise | None:
+        """Positions on a GPU are never read back to list their distances, so the formula's shape must be known."""
+        heads, device, (is_linear, reach) = call.q.shape[1], call.q.device, self._shape()
+        if is_linear:
+            return pointwise.slopes(self._evaluate(torch.ones(1, dtype=torch.int64, device=device), call)[:, 0], heads)
+        if reach is None:
+            return None
+        return pointwise.clamped(self._evaluate(torch.arange(-reach, reach + 1, device=device), call), -reach, heads)
 
     def inputs(self) -> list[Tensor]:
         if self.module is None:
@@ -68,6 +85,10 @@ class Formula(Term):
             return True
         detached = self.replace(weights=tuple([weight.detach() for weight in self.weights]))
         return not detached._evaluate(call.position_tensors()[1].new_zeros(1, 1, 1), call).requires_grad
+
+    def _shape(self) -> Shape:
+        module: Any = _module_of(self.handle) if self.at is None else self.module
+        return Shape() if module is None else module._shape()
 
     def _evaluate(self, distances: Tensor, call: Call) -> Tensor:
         at, module = self.at, self.module

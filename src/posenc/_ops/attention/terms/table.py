@@ -13,22 +13,24 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from posenc._ops.attention import masks
-from posenc._ops.attention.call import Block, Call, Mask, Term, sliced
+from posenc._ops.attention.call import Block, Call, Mask, Pointwise, Term, sliced
+from posenc._ops.attention.terms import pointwise
 
 
 @dataclass
 class Table(Term):
     table: Tensor  # (1 or heads, distances); at the default positions, exactly those of the call
     first_distance: int  # that of the first column
+    is_linear: bool = False  # whether it is a slope times the absolute distance, with nothing learned
 
     uses_positions = is_relative = True
 
     def part(self, call: Call, block: Block) -> "Table":
         table = sliced(self.table, block.heads)
         if not call.has_default_positions:
-            return Table(table, self.first_distance)
+            return self.replace(table=table)
         lowest, highest = call.distance_range(block)
-        return Table(table[:, lowest - self.first_distance : highest - self.first_distance + 1], lowest)
+        return Table(table[:, lowest - self.first_distance : highest - self.first_distance + 1], lowest, self.is_linear)
 
     def values(self, call: Call) -> Tensor:
         """At the default positions, with the last query first."""
@@ -39,6 +41,13 @@ class Table(Term):
         rows, heads = len(columns), len(self.table)
         found = self.table.expand(rows, heads, -1).gather(2, columns.view(rows, 1, -1).expand(rows, heads, -1))
         return torch.unflatten(found, 2, columns.shape[1:])
+
+    def pointwise(self, call: Call) -> Pointwise:
+        heads, first, last = call.q.shape[1], self.first_distance, self.first_distance + self.table.shape[1] - 1
+        if not self.is_linear:
+            return pointwise.clamped(self.table, first, heads)
+        furthest = max(first, last, key=abs)
+        return pointwise.slopes(self.table[:, furthest - first] / max(abs(furthest), 1), heads)
 
     def rows_and_heads(self, call: Call) -> tuple[int, int]:
         return 1, self.table.shape[0]
