@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 import posenc
-from benchmarks.timing import Races, Work, duration, footprint, print_table, race
+from benchmarks.timing import Races, Work, duration, print_table, race
 from posenc.pretrained import patch
 
 LENGTH, TRAINED = 8192, 2048
@@ -75,14 +75,6 @@ def races() -> Races:
 def main() -> None:
     rows = []
     for label, contenders in races():
-        times = race(contenders, seconds=6)
+        times = race(contenders, seconds=3)
         rows.append([label, duration(times["plain"]), *(f"{times[name] / times['plain']:.2f}" for name in ENCODINGS)])
     print_table(["Time ÷ plain", "plain", *ENCODINGS], rows)
-    lengths = LENGTH, 2 * LENGTH
-    print_table(
-        ["Memory beyond the inputs", *(f"{length:,} tokens" for length in lengths)],
-        [
-            [name, *(f"{footprint(attention, name, n, False)[1]:,.0f} MB" for n in lengths)]
-            for name in ("plain", "ReRoPE")
-        ],
-    )

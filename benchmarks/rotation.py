@@ -64,7 +64,8 @@ def onnx_runtime(q: Tensor, k: Tensor) -> Work:
 
 
 def against_copy() -> Races:
-    cases = (512, "half", False), (512, "half", True), (512, "interleaved", False), (2048, "half", False)
+    cases = [(length, layout, False) for length in (512, 1024, 2048) for layout in ("half", "interleaved")]
+    cases.append((512, "half", True))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for length, layout, transposed in cases:
             q, k = inputs(length, dtype, transposed)

@@ -26,7 +26,7 @@ def steady_allocator() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def race(contenders: Mapping[str, Work], seconds: float = 3.0, fewest: int = 7) -> dict[str, float]:
+def race(contenders: Mapping[str, Work], seconds: float = 1.0, fewest: int = 7) -> dict[str, float]:
     """Median seconds per call. Contenders take turns in shuffled order, so that drift and noise fall on all alike."""
     repeats = {}
     for name, work in contenders.items():
