@@ -175,9 +175,8 @@ def _axis_tables(subject: Subject, added: Tensor) -> Row:
 
 
 def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw) -> Row:
-    if (
-        "grid_thw" in subject.inputs and subject.on_identical_tokens.angles
-    ):  # the patches come in blocks that are merged later
+    if "grid_thw" in subject.inputs and subject.on_identical_tokens.angles:
+        # The patches come in blocks that are merged later.
         cells = subject.on_identical_tokens.angles[0].arguments["position_ids"].reshape(len(added), -1)[:, -2:]
         added = added[(cells[:, 0] * len(added) + cells[:, 1]).argsort()]
     source = _source(subject, "", added)

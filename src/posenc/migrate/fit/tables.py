@@ -136,7 +136,7 @@ def _fit_table(probe: ModuleProbe, layout: Layout, fit: Fit) -> Fit | None:
     if found.convention == "learned" and not (merged and found.residual < NEAR):
         if any(weight.numel() >= table.numel() for weight in weights.values()):
             return None if fit.form.main == "positions" else _learned(probe, layout, fit)
-        fit.details |= _slip_on_the_example(probe, layout)
+        fit.details |= _bug_on_the_example(probe, layout)
         raise Unexplained(f"it has a trainable {trainable[0]}" if trainable else _no_formula(found))
     seq_dim = -2 if fit.form.seq_axis is None else fit.form.seq_axis
     fit.sinusoid = with_options(
@@ -194,7 +194,7 @@ def _returns_a_trained_table(probe: ModuleProbe) -> bool:
     )
 
 
-def _slip_on_the_example(probe: ModuleProbe, layout: Layout) -> dict[Problem, str]:
+def _bug_on_the_example(probe: ModuleProbe, layout: Layout) -> dict[Problem, str]:
     """A module may follow a formula at the example's length, and rescale its positions at any other."""
     length = probe.first.shape[layout.rows_axis] if isinstance(probe.first, Tensor) else probe.first
     table = layout.table(length)

@@ -197,13 +197,9 @@ def _settings(config: Config, reader: RotarySpec, warnings: list[str]) -> dict[s
 
 
 def _rule_name(given: dict[str, Any], reader: RotarySpec, warnings: list[str]) -> str:
-    aliases = (
-        {"su": "longrope", "yarn": "longrope"}
-        if reader.longrope_only
-        else {"mrope": "default"}
-        if reader.sections
-        else {}
-    )
+    aliases = {"mrope": "default"} if reader.sections else {}
+    if reader.longrope_only:
+        aliases = {"su": "longrope", "yarn": "longrope"}
     old = given.pop("type", None)
     new = given.get("rope_type", "default" if old is None else old)
     kind, old_kind = (aliases.get(str(name), name) for name in (new, old))
