@@ -47,6 +47,8 @@ def by_the_tiles(q, k, v, score_mod, tiles, *, scale, enable_gqa, return_aux):
         assert torch.equal(masked.mT, listed(tiles.q_num_blocks, tiles.q_indices))
         assert torch.equal(seen.mT, listed(tiles.full_q_num_blocks, tiles.full_q_indices))
         assert not (masked & seen).any()
+        for x in (tiles.kv_indices, tiles.full_kv_indices, tiles.q_indices, tiles.full_q_indices):
+            assert x.stride(1) == x.shape[2] * x.shape[3]  # by which the kernel finds a row
         tile = index[0], 0, index[2] // flex.TILE, index[3] // flex.TILE
         scores = scores.masked_fill(~(seen[tile] | (masked[tile] & tiles.mask_mod(*index))), -math.inf)
     has_no_key = (scores == -math.inf).all(3, keepdim=True)
@@ -96,6 +98,8 @@ def test_what_the_kernel_cannot_take_runs_in_blocks(launches):
     check(pe, q, k, v, torch.arange(30.0).double() / 3)
     check(pe, q, k, v, mask=torch.rand(1, 1, 30, 30) < 0.9)
     check(Learned(4), q, k, v, torch.randperm(30))
+    check(pe, q, k[:, :, :4], v[:, :, :4], q_positions=torch.arange(30), window=9)
+    check(pe, q[:, :, :4], k, v)
     pe.attend(q, k, v, dropout=0.5)
     assert not launches
 
@@ -171,6 +175,28 @@ def test_a_kernel_that_fails_is_reported_and_not_used_again(kernel, launches, mo
     with pytest.warns(UserWarning, match="no C compiler" if kernel is without_a_compiler else "differs"):
         check(pe, *qkv, causal=True)
     check(pe, *qkv, causal=True)  # where a warning would be an error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"q_positions": torch.arange(20), "causal": True},
+        {"mask": torch.arange(60)[None] < 20},
+        {"documents": torch.arange(60)[None] // 20, "q_documents": torch.zeros(1, 20, dtype=torch.int64)},
+    ],
+)
+def test_a_trial_sees_a_wrong_kernel_though_the_last_keys_are_hidden(options, launches, monkeypatch):
+    monkeypatch.setattr(fused, "TRIAL_KEYS", 30)
+    monkeypatch.setattr(torch_flex, "flex_attention", with_a_wrong_result)
+    with pytest.warns(UserWarning, match="differs"):
+        check(posenc.ALiBi(4), *random_qkv(20, 60), **options)
+
+
+def test_a_deterministic_run_takes_a_tables_gradient_from_the_blocks(launches, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    check(build("t5", 4), *random_qkv())
+    assert launches
+    assert not any(arguments.q.requires_grad for arguments in launches)
 
 
 class Writes(torch_compat.DispatchMode):

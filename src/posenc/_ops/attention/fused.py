@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from posenc._ops.attention import blocks, plan
-from posenc._ops.attention.call import Block, Call, Result
+from posenc._ops.attention.call import Block, Call, Positions, Result
 from posenc._ops.attention.gradients import gradients
 from posenc._ops.attention.kernels import flex
 from posenc._ops.torch_compat import HAS_FLEX_AUX, capturing, tracer
@@ -37,8 +37,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor] | None:
 
 
 def backward(call: Call, wanted: Sequence[bool], grad: Result) -> Tensors | None:
-    """As `blocks.backward`. The compiled kernel has no second derivative."""
-    return None if torch.is_grad_enabled() else _checked(call, wanted, grad)
+    """As `blocks.backward`. The kernel has no second derivative, and sums a table's gradient in no fixed order."""
+    if torch.is_grad_enabled() or (any(wanted[3:]) and torch.are_deterministic_algorithms_enabled()):
+        return None
+    return _checked(call, wanted, grad)
 
 
 def serves(call: Call) -> bool:
@@ -49,6 +51,9 @@ def serves(call: Call) -> bool:
 
 def _checked(call: Call, wanted: Sequence[bool], grad: Result | None) -> Tensors | None:
     if not serves(call) or tracer(call.q, call.k, call.v):
+        return None
+    # With one tile of queries torch takes another kernel, and with one of keys it misreads the lists of tiles.
+    if min(call.shape[2:]) <= flex.TILE:
         return None
     with torch.set_grad_enabled(grad is not None):
         leaves = blocks.with_leaves(call, wanted)
@@ -95,12 +100,8 @@ def _passes_trial(call: Call, wanted: Sequence[bool], is_backward: bool) -> bool
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32).to(call.q)
 
-    batch, heads, queries, keys = call.shape
-    some_queries, some_keys = slice(max(queries - TRIAL_QUERIES, 0), queries), slice(max(keys - TRIAL_KEYS, 0), keys)
-    small = call.part(Block(slice(0, min(batch, 2)), slice(0, heads), some_queries, some_keys))
+    small = _corner(call)
     small = small.replace(q=normal(*small.q.shape), k=normal(*small.k.shape), v=normal(*small.v.shape), scale=None)
-    if small.mask.allowed is not None:  # real padding may hide all of these keys
-        small = small.with_mask(allowed=normal(*small.mask.allowed.shape) > -1)
     exact = small.replace(q=small.q.to(call.dtype), k=small.k.to(call.dtype), v=small.v.to(call.dtype))
     expected: Tensors
     if is_backward:
@@ -121,6 +122,29 @@ def _passes_trial(call: Call, wanted: Sequence[bool], is_backward: bool) -> bool
     if not all(map(_agrees, found[:count], expected)):
         raise ArithmeticError("its result on a small case differs from that of the blocks")
     return True
+
+
+def _corner(call: Call) -> Call:
+    """The last queries and keys, under made-up rules of the same kinds. The real ones might hide all these keys."""
+    batch, heads, queries, keys = call.shape
+    some_queries, some_keys = slice(max(queries - TRIAL_QUERIES, 0), queries), slice(max(keys - TRIAL_KEYS, 0), keys)
+    small = call.part(Block(slice(0, min(batch, 2)), slice(0, heads), some_queries, some_keys))
+    (batch, _, queries, keys), mask, device = small.shape, small.mask, call.q.device
+    offsets = torch.arange(batch, device=device)[:, None] * (keys // 3)  # so that the rows differ
+    q_at, k_at = (
+        torch.arange(keys - queries, keys, device=device) + offsets,
+        torch.arange(keys, device=device) + offsets,
+    )
+    if mask.window is not None:
+        mask = mask.replace(window=keys * 3 // 4)
+    if mask.beyond is not None:
+        mask = mask.replace(beyond=keys // 10 * (1 if mask.beyond > 0 else -1))
+    if mask.k_documents is not None:
+        mask = mask.replace(q_documents=q_at // keys, k_documents=k_at // keys)
+    if mask.allowed is not None:
+        mask = mask.replace(allowed=(k_at >= keys // 10)[:, None, None])
+    positions = small.positions if call.has_default_positions else Positions(keys - queries, q_at, k_at)
+    return small.replace(mask=mask, positions=positions)
 
 
 def _agrees(found: Tensor | None, expected: Tensor | None) -> bool:
