@@ -99,7 +99,12 @@ def test_rotation(data, pairs, spare, axes, interleaved):
         (q.contiguous().clone(),), frequencies, positions, offset=offset, inplace=True, **options
     )
     for x, out in zip((q, k, q, q), (*outs, *written, functional.rotate(q, cos, sin, **options)), strict=True):
-        agree(out, reference.rotate(x.double(), cos, sin, interleaved, seq_dim), x)
+        exact = reference.rotate(x.double(), cos, sin, interleaved, seq_dim)
+        # An infinity times sin π is NaN or either infinity, by the last bit of the sine.
+        zeroed = [wave.masked_fill(wave.abs() < 1e-15, 0) for wave in (cos, sin)]
+        is_either = reference.rotate(x.double(), *zeroed, interleaved, seq_dim).isnan() & exact.isinf()
+        assert not out[is_either].isfinite().any()
+        agree(out.masked_fill(is_either, 0), exact.masked_fill(is_either, 0), x)
 
 
 @examples
