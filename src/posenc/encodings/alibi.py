@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from posenc import checks, functional
-from posenc._ops.attention.terms.formula import Shape
 from posenc.encodings.relative_bias import RelativeBias
 
 
@@ -46,8 +45,9 @@ class ALiBi(RelativeBias):
             return None
         return "alibi", self.num_heads, *(self.get_options()["slopes"] or ())
 
-    def _shape(self) -> Shape:
-        return Shape(is_linear=type(self).at is ALiBi.at and "at" not in self.__dict__)
+    @property
+    def formula_is_linear(self) -> bool:
+        return type(self).at is ALiBi.at and "at" not in self.__dict__
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         name = "_slopes_float64" if dtype == torch.float64 else "_slopes_float32"

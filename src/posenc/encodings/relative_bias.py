@@ -10,7 +10,7 @@ from torch.types import Device
 from posenc import checks
 from posenc._ops.attention import exports
 from posenc._ops.attention.exports import ScoreMod
-from posenc._ops.attention.terms.formula import Formula, Shape, handle_of
+from posenc._ops.attention.terms.formula import Formula, handle_of
 from posenc.encodings.base import Encoding
 from posenc.functional import ScoreTerm
 
@@ -51,6 +51,16 @@ class RelativeBias(Encoding):
     @property
     def formula_weight(self) -> Tensor | None:
         """The one small tensor that a formula with a key learns. The cache compares its values at every call."""
+        return None
+
+    @property
+    def formula_is_linear(self) -> bool:
+        """Whether `at` is a fixed slope times the absolute distance. A GPU's kernel then needs no table."""
+        return False
+
+    @property
+    def formula_reach(self) -> int | None:
+        """An absolute distance past which `at` does not change, or None. It lets a GPU's kernel take `positions`."""
         return None
 
     def score_terms(
@@ -108,9 +118,6 @@ class RelativeBias(Encoding):
             raise ValueError(f"{self.num_heads} heads cannot be split equally over world_size={world_size}")
         first = checks.integer("rank", rank, 0, world_size - 1) * count
         return slice(first, first + count)
-
-    def _shape(self) -> Shape:
-        return Shape()
 
     def _checked_at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         shape = self.num_heads, *distances.shape

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from posenc import functional
-from posenc._ops.attention.terms.formula import Shape
 from posenc.encodings.learned import INIT_STD, new_table
 from posenc.encodings.relative_bias import RelativeBias
 
@@ -62,8 +61,9 @@ class T5Bias(RelativeBias):
     def formula_weight(self) -> Tensor:
         return self.weight
 
-    def _shape(self) -> Shape:
-        return Shape(reach=self.max_distance) if type(self).at is T5Bias.at and "at" not in self.__dict__ else Shape()
+    @property
+    def formula_reach(self) -> int | None:
+        return self.max_distance if type(self).at is T5Bias.at and "at" not in self.__dict__ else None
 
     def at(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
         return functional.t5_bias(distances, self.weight.to(dtype), self.get_constant("_buckets", distances.device))

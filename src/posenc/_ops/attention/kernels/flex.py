@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import flex_attention as torch_flex
 
 from posenc._ops.attention.call import Call, Pointwise, Result
 from posenc._ops.torch_compat import compiled_for_any_size
@@ -71,10 +70,14 @@ def attend(arguments: Arguments) -> Result | None:
 
 @functools.cache
 def _compiled() -> Callable[[Arguments], Result | None]:
+    import torch.nn.attention.flex_attention  # before the compiler meets it
+
     return compiled_for_any_size(lambda arguments: _attend(arguments) if torch.compiler.is_compiling() else None)
 
 
 def _attend(arguments: Arguments) -> Result:
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention  # here, because it loads the compiler
+
     q, k, v, scale, q_positions, k_positions, terms, rules, needs_lse = arguments
     # The compiler then knows that these have the sizes of q and k, and passes no others to the kernel.
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
@@ -90,8 +93,8 @@ def _attend(arguments: Arguments) -> Result:
         return score
 
     tiles = _block_mask(rules, queries, keys) if rules else None
-    options: Any = {"scale": 1.0, "enable_gqa": True, "return_aux": torch_flex.AuxRequest(lse=needs_lse)}
-    out, more = torch_flex.flex_attention(q, k, v, score_mod, tiles, **options)
+    options: Any = {"scale": 1.0, "enable_gqa": True, "return_aux": AuxRequest(lse=needs_lse)}
+    out, more = flex_attention(q, k, v, score_mod, tiles, **options)
     return Result(out, more.lse)
 
 
@@ -130,8 +133,9 @@ def _filled(x: Tensor, batch: int, tokens: int) -> Tensor:
     return x.expand(batch, tokens).clone(memory_format=torch.contiguous_format)
 
 
-def _block_mask(rules: tuple[Rule, ...], queries: int, keys: int) -> torch_flex.BlockMask:
+def _block_mask(rules: tuple[Rule, ...], queries: int, keys: int) -> Any:
     """From the extremes in each tile. `create_block_mask` would test every pair of a query and a key."""
+    from torch.nn.attention.flex_attention import BlockMask
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         passed = [(x[row, key] >= low[row, query]) & (x[row, key] <= high[row, query]) for x, low, high in rules]
@@ -148,7 +152,7 @@ def _block_mask(rules: tuple[Rule, ...], queries: int, keys: int) -> torch_flex.
         is_hidden = is_hidden | (last < lowest.amin(2, keepdim=True)) | (first > highest.amax(2, keepdim=True))
     is_masked = ~is_seen & ~is_hidden
     lists = [x for tiles in (is_masked, is_seen, is_masked.mT, is_seen.mT) for x in _listed(tiles)]
-    return torch_flex.BlockMask((queries, keys), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[arg-type, misc]
+    return BlockMask((queries, keys), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[arg-type, misc]
 
 
 def _tiles(tokens: int, like: Tensor) -> Tensor:

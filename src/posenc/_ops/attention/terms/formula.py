@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +23,6 @@ SMALL_TABLE = 2**18  # distances; a longer table must be in proportion to the nu
 
 _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-
-
-class Shape(NamedTuple):
-    """What is known of a formula without calling it."""
-
-    is_linear: bool = False  # as in `Table`
-    reach: int | None = None  # an absolute distance from which on it does not change
 
 
 @dataclass
@@ -58,17 +51,20 @@ class Formula(Term):
         """Call it once, on every distance from the lowest to the highest, unless those are too many."""
         if (span := _distances_to_list(call)) is not None:
             distances = torch.arange(span[0], span[1] + 1, device=call.q.device)
-            return Table(self._evaluate(distances, call).contiguous(), span[0], self._shape().is_linear)
+            is_linear = (scheme := self._scheme()) is not None and scheme.formula_is_linear
+            return Table(self._evaluate(distances, call).contiguous(), span[0], is_linear)
         if self.weights or not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             return self
         return self.replace(weights=tuple(self.inputs()), key=None)
 
     def pointwise(self, call: Call) -> Pointwise | None:
         """Positions on a GPU are never read back to list their distances, so the formula's shape must be known."""
-        heads, device, (is_linear, reach) = call.q.shape[1], call.q.device, self._shape()
-        if is_linear:
+        heads, device, scheme = call.q.shape[1], call.q.device, self._scheme()
+        if scheme is None:
+            return None
+        if scheme.formula_is_linear:
             return pointwise.slopes(self._evaluate(torch.ones(1, dtype=torch.int64, device=device), call)[:, 0], heads)
-        if reach is None:
+        if (reach := scheme.formula_reach) is None:
             return None
         return pointwise.clamped(self._evaluate(torch.arange(-reach, reach + 1, device=device), call), -reach, heads)
 
@@ -86,9 +82,9 @@ class Formula(Term):
         detached = self.replace(weights=tuple([weight.detach() for weight in self.weights]))
         return not detached._evaluate(call.position_tensors()[1].new_zeros(1, 1, 1), call).requires_grad
 
-    def _shape(self) -> Shape:
-        module: Any = _module_of(self.handle) if self.at is None else self.module
-        return Shape() if module is None else module._shape()
+    def _scheme(self) -> Any:
+        """The `RelativeBias`, if there is one."""
+        return _module_of(self.handle) if self.at is None else self.module
 
     def _evaluate(self, distances: Tensor, call: Call) -> Tensor:
         at, module = self.at, self.module
