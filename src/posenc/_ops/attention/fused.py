@@ -55,9 +55,7 @@ def _checked(call: Call, wanted: Sequence[bool], grad: Result | None) -> Tensors
     # With one tile of queries torch takes another kernel, and with one of keys it misreads the lists of tiles.
     if min(call.shape[2:]) <= flex.TILE:
         return None
-    with torch.set_grad_enabled(grad is not None):
-        leaves = blocks.with_leaves(call, wanted)
-        arguments = flex.arguments_of(leaves)
+    leaves, arguments = _for_the_kernel(call, wanted)
     if arguments is None:
         return None
     variant = _variant(arguments, wanted)
@@ -76,6 +74,13 @@ def _checked(call: Call, wanted: Sequence[bool], grad: Result | None) -> Tensors
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         warnings.warn(f"posenc attends in slower blocks, since FlexAttention failed ({cause})", stacklevel=1)
         return None
+
+
+def _for_the_kernel(call: Call, wanted: Sequence[bool]) -> tuple[Call, flex.Arguments | None]:
+    """The call with leaves to differentiate by, and the arguments that are made from them."""
+    with torch.set_grad_enabled(any(wanted)):
+        leaves = blocks.with_leaves(call, wanted)
+        return leaves, flex.arguments_of(leaves)
 
 
 def _run(leaves: Call, arguments: flex.Arguments, grad: Result | None) -> Tensors | None:
@@ -112,9 +117,7 @@ def _passes_trial(call: Call, wanted: Sequence[bool], is_backward: bool) -> bool
     else:
         grad, expected = None, blocks.forward(exact, plan.blocks(exact, wanted), wanted)
 
-    with torch.set_grad_enabled(is_backward):
-        leaves = blocks.with_leaves(small, wanted)
-        arguments = flex.arguments_of(leaves)
+    leaves, arguments = _for_the_kernel(small, wanted)
     assert arguments is not None
     if (found := _run(leaves, arguments, grad)) is None:
         return False
@@ -131,10 +134,8 @@ def _corner(call: Call) -> Call:
     small = call.part(Block(slice(0, min(batch, 2)), slice(0, heads), some_queries, some_keys))
     (batch, _, queries, keys), mask, device = small.shape, small.mask, call.q.device
     offsets = torch.arange(batch, device=device)[:, None] * (keys // 3)  # so that the rows differ
-    q_at, k_at = (
-        torch.arange(keys - queries, keys, device=device) + offsets,
-        torch.arange(keys, device=device) + offsets,
-    )
+    q_at = torch.arange(keys - queries, keys, device=device) + offsets
+    k_at = torch.arange(keys, device=device) + offsets
     if mask.window is not None:
         mask = mask.replace(window=keys * 3 // 4)
     if mask.beyond is not None:
