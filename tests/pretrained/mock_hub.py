@@ -14,8 +14,10 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs = {}, {}
         self.honours_range, self.is_down = True, False
-        #: For "api" or "resolve", the status and error code to answer with.
+        #: For "api", "HEAD", "GET" or "Range": the status and headers of the next answers, or as a tuple, of all.
         self.failures = {}
+        #: If set, the only token that it serves.
+        self.token = None
         #: The revisions that files were asked at, the files that were asked for whole, and the bytes of ranges.
         self.revisions, self.downloads, self.ranged = set(), set(), 0
 
@@ -37,8 +39,10 @@ class Handler(BaseHTTPRequestHandler):
             return
         revision = unquote((info or file)[1] or "main")
         commit = hub.refs.get(revision, revision)
-        if failure := hub.failures.get("api" if info else "resolve"):
-            self.answer(failure[0], {"X-Error-Code": failure[1]})
+        if failure := hub.failures.get("api" if info else "Range" if "Range" in self.headers else self.command):
+            self.answer(*failure if isinstance(failure, tuple) else failure.pop(0))
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.answer(401, {"X-Error-Code": "RepoNotFound"})
         elif commit not in hub.commits:
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif info:

@@ -1,6 +1,9 @@
 """Models on a hub, through the real client."""
 
+import logging
+import re
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -8,7 +11,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from posenc.pretrained import extend, inspect, load
+from posenc.pretrained import extend, inspect, load, load_model
+from posenc.pretrained.source import hub_errors
 from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import mock_hub, tiny
 
@@ -47,11 +51,10 @@ def table(folder):
 
 
 def test_load_fetches_only_the_header_and_the_table(hub, remote):
-    """huggingface_hub reads the first 100 kB to get a header."""
     save_file({TABLE: table(remote).clone(), "other": torch.zeros(10**6)}, remote / "model.safetensors")
     assert torch.equal(load("owner/model").weight, table(remote))
     assert hub.downloads == {"config.json"}
-    assert hub.ranged <= 100_001 + 8 + table(remote).nbytes < (remote / "model.safetensors").stat().st_size / 5
+    assert hub.ranged <= 1000 + table(remote).nbytes < (remote / "model.safetensors").stat().st_size / 5
 
 
 @pytest.mark.parametrize("honours_range", [True, False])
@@ -121,7 +124,7 @@ def test_what_the_hub_does_not_have(hub, remote):
         Checkpoint("owner/model", revision="v9")
     with pytest.raises(FileNotFoundError, match="owner/model has no files in subfolder='token'"):
         Checkpoint("owner/model", subfolder="token")
-    hub.failures["api"] = 404, ""  # as a mirror answers
+    hub.failures["api"] = 404, {}  # as a mirror answers
     with pytest.raises(FileNotFoundError, match="at revision='v9'"):
         Checkpoint("owner/model", revision="v9")
 
@@ -139,21 +142,88 @@ def test_extend_downloads_no_pickle_and_no_code(hub, remote, tmp_path):
     assert ("downloading model.safetensors", size, size) in tasks
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that would have been slept."""
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    return slept
+
+
+EXPIRED = {"X-Error-Message": "Invalid credentials in Authorization header"}
+
+
+@pytest.mark.parametrize("request_", ["api", "HEAD", "GET", "Range"])
 @pytest.mark.parametrize(
-    ("state", "message"),
+    ("failure", "message"),
     [
-        ({"failures": {"api": (401, "RepoNotFound")}}, "no such model on the hub; check the spelling"),
-        ({"failures": {"resolve": (403, "GatedRepo")}}, "is gated; accept its terms"),
-        ({"failures": {"api": (503, "")}}, "the hub answered 503"),
-        ({"is_down": True}, "cannot reach the hub to get owner/model; check the network"),
+        ((401, {"X-Error-Code": "RepoNotFound"}), "no such model on the hub; check the spelling"),
+        ((401, EXPIRED), "the token is wrong or has expired"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "is gated; accept its terms"),
+        ((403, {}), "the token lacks the right to read it, or a mirror or proxy does not serve it"),
+        ((403, {"X-Error-Message": "Access to this resource is disabled."}), "the hub has disabled owner/model"),
+        ((429, {"Retry-After": 300}), "try again in 300 s"),
+        ((503, {}), "the hub answered 503 (Service Unavailable)"),
     ],
 )
-def test_each_failure_of_the_hub_is_one_line(hub, cli, capsys, state, message):
-    vars(hub).update(state)
+def test_each_failure_of_the_hub_names_its_cause(hub, cli, capsys, waits, request_, failure, message):
+    hub.failures[request_] = failure
     capsys.readouterr()
     status, out, err = cli("inspect", "owner/model")
-    assert (status, out, err.count("\n")) == (1, "", 1)
-    assert message in err
+    assert (status, out) == (1, "")
+    assert message in err.splitlines()[-1]
+
+
+def test_a_hub_that_is_down_is_not_waited_for(hub, waits):
+    hub.is_down = True
+    with pytest.raises(ConnectionError, match="cannot reach the hub to get owner/model; check the network"):
+        inspect("owner/model")
+    assert waits == []
+
+
+@pytest.mark.parametrize("request_", ["api", "HEAD", "GET", "Range"])
+@pytest.mark.parametrize("failure", [(503, {}), (429, {"Retry-After": 7})])
+def test_a_passing_failure_is_tried_again_and_no_wait_is_silent(
+    hub, remote, waits, caplog, monkeypatch, request_, failure
+):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    hub.failures[request_] = [failure] * 2
+    assert torch.equal(load("owner/model").weight, table(remote))
+    assert hub.failures[request_] == []
+    assert waits
+    assert len(re.findall(r"(?:in|Waiting) [\d.]+ ?s", caplog.text)) == len(waits)
+    assert min(waits) >= failure[1].get("Retry-After", 1)
+
+
+def test_the_tries_end(hub, waits):
+    hub.failures["api"] = 429, {"Retry-After": 7}
+    with pytest.raises(ConnectionError, match="429"):
+        inspect("owner/model")
+    assert waits == [7] * len(hub_errors.WAITS)
+
+
+@pytest.mark.parametrize("failure", [(403, {}), (404, {}), (401, {"X-Error-Code": "RepoNotFound"})])
+def test_a_name_that_lacks_its_owner(hub, failure):
+    hub.failures["api"] = failure
+    with pytest.raises(FileNotFoundError, match="a name on the hub needs its owner: OWNER/model"):
+        inspect("model")
+
+
+def test_load_model_uses_the_token_and_the_cache_that_it_is_given(hub, remote, tmp_path):
+    hub.token = "secret"
+    with pytest.raises(FileNotFoundError, match="if it is private"):
+        load_model("owner/model")
+    for hub.is_down in (False, True):
+        model = load_model("owner/model", token="secret", cache_dir=tmp_path / "mine")
+        assert torch.equal(model.get_parameter(TABLE), table(remote))
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_cache_that_lacks_a_file_names_why_the_hub_did_not_serve_it(hub):
+    load("owner/model")
+    hub.failures["api"] = 401, EXPIRED
+    with pytest.raises(ConnectionError, match="is not in the cache, and the hub answered 401"):
+        load("owner/model")
 
 
 def test_offline_mode_is_named(hub, monkeypatch):

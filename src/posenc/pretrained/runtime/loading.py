@@ -1,6 +1,7 @@
 """A checkpoint as a transformers model, with the method that `extend` recorded in it."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from posenc import _extras
@@ -11,11 +12,14 @@ from posenc.pretrained.runtime.angles import is_dynamic, start_afresh
 from posenc.pretrained.runtime.patching import patch, towers
 from posenc.pretrained.source import record
 from posenc.pretrained.source.checkpoint import Checkpoint
+from posenc.pretrained.source.hub import Access
 from posenc.pretrained.source.keys import Config
 from posenc.scaling import Scaling
 
 _GENERATION = "generation_config.json"
-_FIXED = {"config", "generation_config", "use_safetensors", "local_files_only", "ignore_mismatched_sizes"}
+#: Options of `from_pretrained` about what is loaded, and about how its files are fetched.
+_FIXED = {"config", "generation_config", "use_safetensors", "ignore_mismatched_sizes"}
+_FIXED |= {"local_files_only", "force_download", "proxies"}
 
 
 def load_model(
@@ -25,6 +29,8 @@ def load_model(
     revision: str | None = None,
     subfolder: str | None = None,
     scaling: Scaling | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | Path | None = None,
     **options: Any,
 ) -> Any:
     """Load a model with transformers, and `patch` it with what its config records, if anything.
@@ -33,6 +39,7 @@ def load_model(
         dtype: by default that of the checkpoint.
         revision: as in `load`, and so is `subfolder`.
         scaling: as in `patch`. A model that was saved under a rule of your own class needs it again.
+        token: for the hub, and so is `cache_dir`; as in `from_pretrained`.
         options: for `from_pretrained`, such as `device_map`.
 
     Examples:
@@ -44,7 +51,7 @@ def load_model(
         raise ValueError("load_model runs no code that comes with a checkpoint; call from_pretrained, and then patch")
     if fixed := sorted(options.keys() & _FIXED):
         raise ValueError(f"load_model sets {fixed[0]} itself; leave it out, or call from_pretrained and then patch")
-    checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder)
+    checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder, access=Access(token, cache_dir))
     found, arguments = describe_checkpoint(checkpoint), record.arguments(checkpoint.config, scaling)
     kind = running.class_name(checkpoint.config, found)
     network, missing = running.load_network(checkpoint.fetch(), checkpoint.config, kind, dtype, **options)

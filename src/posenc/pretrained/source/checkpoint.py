@@ -40,6 +40,7 @@ class Checkpoint:
         *,
         revision: str | None = None,
         subfolder: str | os.PathLike[str] | None = None,
+        access: hub.Access | None = None,
     ) -> None:
         if not isinstance(model, (str, os.PathLike)):
             raise TypeError(f"model must be a hub name or a folder, but got a {type(model).__name__}")
@@ -51,7 +52,7 @@ class Checkpoint:
         self.folder: Path | None = None
         #: The commit that every file comes from; None for a folder.
         self.commit: str | None = None
-        #: Whether the hub was out of reach, so that the files are those which happen to be in its cache.
+        #: Whether the hub did not answer, so that the files are those which happen to be in its cache.
         self.cached_only = False
 
         root = Path(name).expanduser()
@@ -62,7 +63,7 @@ class Checkpoint:
         elif root.is_file():
             raise NotADirectoryError(f"{name} is a file; name the model's folder, which holds {CONFIG}")
         elif isinstance(model, str) and hub.NAME.fullmatch(model):
-            self._hub = hub.Repository(name, revision, self._subfolder, report)
+            self._hub = hub.Repository(name, revision, self._subfolder, report, access or hub.Access())
             self.commit, self.folder = self._hub.commit, self._hub.cached_folder
             self.cached_only = self.folder is not None
         else:
@@ -227,7 +228,7 @@ class Checkpoint:
 
     def _missing(self, file: str) -> OSError:
         if self.cached_only:
-            return ConnectionError(f"cannot reach the hub, and {file} of {self.name} is not in the cache")
+            return ConnectionError(f"{file} of {self.name} is not in the cache, and {self._hub.failure}")
         pickles = [name for name in self.files if name.endswith(PICKLES)]
         if file.endswith(WEIGHTS) and pickles:
             return FileNotFoundError(

@@ -1,80 +1,112 @@
 """One commit of a model on the Hugging Face hub: its list of files, whole files, and single tensors."""
 
 import io
-import logging
+import json
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from posenc import _extras, _files
 from posenc._progress import ProgressCallback
+from posenc.pretrained.source import hub_errors
 
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT = 20  # seconds
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_LONGEST_HEADER = 100_000_000  # bytes, by the safetensors format
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Access:
+    """As in transformers' `from_pretrained`. None leaves each to huggingface_hub's own settings."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | Path | None = None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Where a tensor lies in its file."""
+
+    dtype: str
+    shape: list[int]
+    start: int
+    size: int
 
 
 class Repository:
     """Files are named from `subfolder`, and all come from the commit that `revision` stood for at the start."""
 
-    def __init__(self, name: str, revision: str | None, subfolder: str, report: ProgressCallback) -> None:
+    def __init__(
+        self, name: str, revision: str | None, subfolder: str, report: ProgressCallback, access: Access
+    ) -> None:
         _extras.require("huggingface_hub")
-        from huggingface_hub import model_info, try_to_load_from_cache
+        from huggingface_hub import model_info
 
-        self.name, self._revision, self._report = name, revision, report
+        self.name, self._revision, self._report, self._access = name, revision, report, access
         self._prefix = f"{subfolder}/" if subfolder else ""
         self.files: list[str] = []
-        self._headers: dict[str, dict[str, Any]] = {}
-        #: Where the hub is out of reach: the folder in its cache to read instead.
+        self._headers: dict[str, dict[str, _Entry]] = {}
+        #: Where the hub does not answer: the folder in its cache to read instead, and why.
         self.cached_folder: Path | None = None
-        try:
-            with self._plain_errors():  # list_repo_files would retry for half a minute where there is no network
-                info = model_info(name, revision=revision, timeout=_TIMEOUT)
-        except ConnectionError:
-            config = try_to_load_from_cache(name, self._prefix + "config.json", revision=revision)
-            if not isinstance(config, str):
+        self.failure: OSError | None = None
+        try:  # list_repo_files would retry for half a minute where there is no network
+            info = self._ask(lambda: model_info(name, revision=revision, timeout=_TIMEOUT, token=access.token))
+        except (ConnectionError, PermissionError) as error:
+            config = self._in_cache("config.json", revision)
+            if config is None:
                 raise
-            self.cached_folder = Path(config).parent
-            self.commit = self._snapshot(Path(config), "config.json").name
+            self.cached_folder, self.failure = config.parent, error
+            self.commit = self._snapshot(config, "config.json").name
             return
         if not info.sha:
             raise ConnectionError(f"the hub names no commit for {name}; check HF_ENDPOINT, or name a folder")
-        self.commit, self._full_name = info.sha, info.id  # "gpt2" is short for "openai-community/gpt2"
+        self.commit = info.sha
         paths = (file.rfilename for file in info.siblings or ())
         self.files = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
     def download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        bar = _progress(f"downloading {file}", self._report)
-        with self._plain_errors(file):
-            path = Path(hf_hub_download(self.name, self._prefix + file, revision=self.commit, tqdm_class=bar))
+        def request() -> str:
+            return hf_hub_download(
+                self.name, self._prefix + file, revision=self.commit, token=self._access.token,
+                cache_dir=self._access.cache_dir, tqdm_class=_progress(f"downloading {file}", self._report),
+            )  # fmt: skip
+
+        path = Path(self._ask(request, file))
         self._record_commit(self._snapshot(path, file))
         return path
 
     def is_downloaded(self, file: str) -> bool:
-        from huggingface_hub import try_to_load_from_cache
+        return self._in_cache(file, self.commit) is not None
 
-        return isinstance(try_to_load_from_cache(self.name, self._prefix + file, revision=self.commit), str)
-
-    def tensors_in(self, file: str) -> dict[str, Any]:
-        """The dtype, shape and offsets of each tensor of a safetensors file, from its header alone."""
-        from huggingface_hub import errors, parse_safetensors_file_metadata
-
-        if file not in self._headers:
-            try:
-                with self._plain_errors(file):
-                    header = parse_safetensors_file_metadata(self.name, self._prefix + file, revision=self.commit)
-            except (errors.SafetensorsParsingError, AttributeError, TypeError):  # those two for JSON of another shape
-                raise self._damaged(file) from None
-            self._headers[file] = header.tensors
-        return self._headers[file]
+    def tensors_in(self, file: str) -> dict[str, _Entry]:
+        """From the header of a safetensors file: its length in 8 bytes, and then JSON."""
+        if file in self._headers:
+            return self._headers[file]
+        length = int.from_bytes(self._read(file, 0, 8), "little")
+        if not 0 < length <= _LONGEST_HEADER:
+            raise self._damaged(file)
+        header, entries = self._read(file, 8, length), {}
+        try:
+            for name, entry in json.loads(header).items():
+                if name != "__metadata__":
+                    first, end = entry["data_offsets"]
+                    entries[name] = _Entry(entry["dtype"], entry["shape"], 8 + length + first, end - first)
+        except (ValueError, AttributeError, TypeError, KeyError):
+            raise self._damaged(file) from None
+        self._headers[file] = entries
+        return entries
 
     def tensor(self, file: str, name: str) -> Tensor:
         """Only its own bytes are fetched, since the file may take gigabytes."""
@@ -85,22 +117,46 @@ class Repository:
             raise TypeError(
                 f"{name} in {file} of {self.name} holds {found.dtype}, but a position table must hold floats"
             )
-        first, end = found.data_offsets
-        data_start = 8 + int.from_bytes(self._read(file, 0, 8), "little")  # the file begins with its header's length
-        data, dtype = self._read(file, data_start + first, end - first), _FLOATS[found.dtype]
-        if not data or len(data) != found.parameter_count * dtype.itemsize:
+        dtype = _FLOATS[found.dtype]
+        if not 0 < found.size == math.prod(found.shape) * dtype.itemsize:
             raise self._damaged(file)
-        return torch.frombuffer(bytearray(data), dtype=dtype).view(found.shape)
+        return torch.frombuffer(self._read(file, found.start, found.size), dtype=dtype).view(found.shape)
 
-    def _read(self, file: str, start: int, count: int) -> bytes:
-        from huggingface_hub import HfFileSystem
+    def _read(self, file: str, start: int, count: int) -> bytearray:
+        from huggingface_hub import get_session, hf_hub_url, utils
 
-        path = f"{self._full_name}@{self.commit}/{self._prefix}{file}"
-        # Without a size it would list the folder, which a mirror may not offer.
-        with self._plain_errors(file), HfFileSystem().open(path, cache_type="none", size=start + count) as opened:
-            opened.seek(start)
-            data: bytes = opened.read(count)
-        return data if len(data) <= count else data[start : start + count]  # a mirror may send the whole file
+        url = hf_hub_url(self.name, self._prefix + file, revision=self.commit)
+        headers = utils.build_hf_headers(token=self._access.token) | {"Range": f"bytes={start}-{start + count - 1}"}
+
+        def request() -> bytearray:
+            data = bytearray()
+            with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT) as response:
+                if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return data
+                utils.hf_raise_for_status(response)
+                unwanted = (
+                    0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+                )  # a mirror may send it all
+                for piece in response.iter_bytes():
+                    data += piece[unwanted:]
+                    unwanted = max(unwanted - len(piece), 0)
+                    if len(data) >= count:
+                        break
+            return data[:count]
+
+        data = self._ask(request, file)
+        if len(data) < count:
+            raise self._damaged(file)
+        return data
+
+    def _ask(self, request: Callable[[], Answer], file: str | None = None) -> Answer:
+        return hub_errors.asked(request, self.name, self._revision, file)
+
+    def _in_cache(self, file: str, revision: str | None) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, self._prefix + file, self._access.cache_dir, revision)
+        return Path(found) if isinstance(found, str) else None
 
     def _damaged(self, file: str) -> ValueError:
         return ValueError(f"{self._prefix}{file} of {self.name} is truncated or damaged; try another revision=")
@@ -119,42 +175,6 @@ class Repository:
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 with _files.atomic(ref, overwrite=True) as partial:
                     partial.write_text(self.commit)
-
-    @contextmanager
-    def _plain_errors(self, file: str | None = None) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        logger = logging.getLogger("huggingface_hub")
-        level = logger.level
-        logger.setLevel(logging.ERROR)  # it logs each retry
-        try:
-            yield
-        except errors.GatedRepoError:
-            raise PermissionError(
-                f"{self.name} is gated; accept its terms on the hub, then sign in with: hf auth login"
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise FileNotFoundError(
-                f"there is no folder {self.name!r} and no such model on the hub; check the spelling, "
-                "or if it is private, sign in with: hf auth login"
-            ) from None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                raise self._damaged(str(file)) from None
-            # By status, since a mirror may not say what it did not find.
-            if status == HTTPStatus.NOT_FOUND and self._revision and not file:
-                raise FileNotFoundError(
-                    f"the hub has no {self.name} at revision={self._revision!r}; name one of its branches, tags or "
-                    "commits, or leave revision= out"
-                ) from None
-            wanted = f"{file} of {self.name}" if file else self.name
-            raise ConnectionError(f"the hub answered {status} for {wanted}; check the name, or try later") from None
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
-            fix = "unset HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else "check the network"
-            raise ConnectionError(f"cannot reach the hub to get {self.name}; {fix}, or name a folder") from None
-        finally:
-            logger.setLevel(level)
 
 
 def _progress(task: str, report: ProgressCallback) -> Any:
