@@ -32,11 +32,12 @@ SCHEMES = {
     "fourier": lambda: posenc.FourierFeatures(2, DIM // 2, std=0.01),
     "rerope": lambda: posenc.ReRoPE(posenc.Rotary(HEAD_DIM), window=3, trained_length=4),
     "rerope-late": lambda: posenc.ReRoPE(posenc.Rotary(HEAD_DIM), window=2, capped_from=4),
+    "rerope-cool": lambda: posenc.ReRoPE(posenc.Rotary(HEAD_DIM), window=3, trained_length=4, far_temperature=0.4),
     "self-extend": lambda: posenc.SelfExtend(posenc.Rotary(HEAD_DIM, rotary_dim=4), window=3, group=2),
     "composed": lambda: posenc.Compose(posenc.Rotary(HEAD_DIM), posenc.ALiBi(HEADS), posenc.T5Bias(HEADS)),
 }
 #: One of each base class, and one with lookups. CI gives only these to Triton, the compiler and ONNX.
-SAMPLE = "sinusoidal-scaled", "rotary-partial", "rerope", "t5", "grid-bias", "shaw"
+SAMPLE = "sinusoidal-scaled", "rotary-partial", "rerope-cool", "t5", "grid-bias", "shaw"
 #: Those whose tables take no fractional positions.
 WHOLE = (
     "learned",

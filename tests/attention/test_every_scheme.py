@@ -65,6 +65,20 @@ def defined_term(pe, q, k, i, j, scale):
     return torch.zeros((), dtype=q.dtype)
 
 
+def cooling(pe, q, k, apart, options):
+    """What a temperature adds to the far scores, from the weights that the keys have without it."""
+    keys = k.shape[2]
+    weights = dense(posenc.Encoding(), q, k, torch.eye(keys).double().expand(*k.shape[:2], -1, -1), **options)
+    added = 0
+    for is_far in apart <= -pe.window, apart >= pe.window:
+        is_far = is_far & (weights > 0)
+        scores = torch.where(is_far, weights, 1).log()
+        cooled = torch.where(is_far, scores / pe.far_temperature, -1e4)
+        together = pe.far_temperature * cooled.logsumexp(3, keepdim=True)
+        added = added + torch.where(is_far, together + cooled.log_softmax(3) - scores, 0)
+    return added
+
+
 def by_head(vectors):
     return vectors.unflatten(-1, (HEADS, HEAD_DIM)).movedim(3, 1)
 
@@ -103,6 +117,8 @@ def random_case(rng, pe, takes_fractions):
     if rng.random() < 0.3:
         ours["bias"] = torch.randn(queries, keys).double().masked_fill(torch.rand(queries, keys) < 0.5, -math.inf)
         theirs["bias"] = bias + ours["bias"]
+    if getattr(pe, "far_temperature", 1) != 1:
+        theirs["bias"] = theirs["bias"] + cooling(pe, q, k, j - i[:, None], theirs)
     return (q, k, v), ours, theirs
 
 

@@ -270,3 +270,9 @@ def test_self_extend_refuses_more_than_its_groups_cover(has_positions):
     assert attend(28).isfinite().all()
     with pytest.raises(ValueError, match="longer than the 28 tokens"):
         attend(29)
+
+
+def test_far_keys_at_a_temperature_take_no_other_schemes_terms():
+    both, q = posenc.Compose(ReRoPE(ROPE, window=2, far_temperature=0.5), posenc.ALiBi(1)), torch.zeros(1, 1, 4, WIDTH)
+    with pytest.raises(ValueError, match="pass a bias as a tensor"):
+        both.attend(q, q, q)

@@ -33,6 +33,8 @@ class CappedRotary(Encoding):
     capped_from: int = 0
     #: The longest sequence whose squeezed distances the model knows. `attend` refuses a longer one.
     max_length: int | None = None
+    #: The `temperature` of `functional.Far`.
+    far_temperature: float = 1.0
 
     def __init__(self, rotary: RotaryBase, *, window: int) -> None:
         super().__init__()
@@ -75,7 +77,7 @@ class CappedRotary(Encoding):
         if self.max_length is not None:
             self.check_length(k, positions, q_positions)
         step_scores = self._step_scores if type(self).moved is CappedRotary.moved else None
-        return [functional.Far(self.window, self.moved, self.capped_from, step_scores)]
+        return [functional.Far(self.window, self.moved, self.capped_from, step_scores, self.far_temperature)]
 
     def check_length(self, k: Tensor, positions: Tensor | None, q_positions: Tensor | None) -> None:
         """Raise if these arguments of `attend` span more than `max_length`."""
@@ -128,6 +130,8 @@ class ReRoPE(CappedRotary):
             attention stays as sharp among more keys.
         capped_from: queries before this position rotate plainly. At the trained length, shorter input is unchanged.
         max_length: refuse longer input. With a `leak`, distances still grow, and in the end pass the trained ones.
+        far_temperature: below 1, the best of the far keys take weight from the rest, and the rest take less from the
+            near keys; see `functional.Far`. Without fine-tuning, 0.5 retrieves better than `trained_length` does.
 
     Examples:
         >>> import posenc
@@ -147,6 +151,7 @@ class ReRoPE(CappedRotary):
         trained_length: int | None = None,
         capped_from: int = 0,
         max_length: int | None = None,
+        far_temperature: float = 1.0,
     ) -> None:
         super().__init__(rotary, window=window)
         if leak is not None and checks.number("leak", leak) < 1:
@@ -156,6 +161,7 @@ class ReRoPE(CappedRotary):
             trained_length=None if trained_length is None else checks.integer("trained_length", trained_length, 2),
             capped_from=checks.integer("capped_from", capped_from, 0),
             max_length=None if max_length is None else checks.integer("max_length", max_length, 1),
+            far_temperature=float(checks.number("far_temperature", far_temperature, above=0)),
         )
         self.attends_by_position = capped_from > 0
 

@@ -26,6 +26,9 @@ class Far(NamedTuple):
     `step_scores(q, k, q_position, k_positions)` may offer a faster way for one query: its products with all the keys,
     near and far. The queries of the heads that share a key come as `(batch, key_heads, group, head_dim)`.
 
+    At a `temperature` of `T`, the far keys on one side, with scores `s`, share one weight by `softmax(s / T)`. Beside
+    the near keys, that weight has the score `T · logsumexp(s / T)`. At 1 this is the usual softmax.
+
     Examples:
         >>> no_far_scores = Far(2, lambda x, positions, side: x * 0)
         >>> q, v = torch.ones(1, 1, 3, 1), torch.eye(3)[None, None]
@@ -37,6 +40,7 @@ class Far(NamedTuple):
     move: Callable[[Tensor, Tensor, int], Tensor]
     start: int = 0
     step_scores: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+    temperature: float = 1.0
 
 
 #: What a scheme adds to attention. A tensor is a dense bias.
@@ -133,9 +137,12 @@ def attend(
     if far is None:
         return route.attend(call).out
     distance, start = checks.integer("far.distance", far.distance, 1), checks.integer("far.start", far.start, 0)
+    temperature = checks.number("far.temperature", far.temperature, above=0)
+    if temperature != 1 and not all(type(term) is Dense for term in call.terms):
+        raise ValueError("far keys at a temperature take no other scheme's terms; pass a bias as a tensor, or use 1")
     if far.step_scores is not None and capped.is_long_step(call, distance, start):
-        return capped.step(call, far.step_scores)
-    return capped.attend(call, distance, far.move, start)
+        return capped.step(call, distance, far.step_scores, temperature)
+    return capped.attend(call, distance, far.move, start, temperature)
 
 
 def _as_terms(
