@@ -44,3 +44,9 @@ def test_lengths_in_a_full_graph():
     assert compiled(torch.tensor([1, 3])).tolist() == [0, 0, 1, 2]
     with pytest.raises(RuntimeError, match="negative"):
         compiled(torch.tensor([3, -1]))
+
+
+def test_blocks_must_fill_the_grid():
+    assert positions.in_blocks(3, 6, block=3)[8:10].tolist() == [[2, 2], [0, 3]]
+    with pytest.raises(ValueError, match="3 x 4 is no whole number of blocks of 2 x 2"):
+        positions.in_blocks(3, 4)

@@ -31,6 +31,7 @@ __all__ = [
     "LearnedGrid",
     "ModelSpec",
     "MultiAxisRotary",
+    "ProfileBias",
     "QueryTemperature",
     "ReRoPE",
     "RelativeBias",

@@ -18,6 +18,7 @@ __all__ = [
     "from_lengths",
     "from_mask",
     "grid",
+    "in_blocks",
     "llama4_vision",
     "multimodal",
     "normalized",
@@ -94,6 +95,19 @@ def grid(*shape: int, device: Device = None) -> Tensor:
     checks.elements("a grid", *sizes)
     axes = torch.meshgrid([torch.arange(n, device=device) for n in sizes], indexing="ij")
     return torch.stack(axes, -1).flatten(0, -2)
+
+
+def in_blocks(height: int, width: int, *, block: int = 2, device: Device = None) -> Tensor:
+    """A grid's cells one square block after another, as Qwen-VL orders the patches that it will merge.
+
+    Examples:
+        >>> in_blocks(2, 4).tolist()
+        [[0, 0], [0, 1], [1, 0], [1, 1], [0, 2], [0, 3], [1, 2], [1, 3]]
+    """
+    cells, block = grid(height, width, device=device), checks.integer("block", block, 1)
+    if height % block or width % block:
+        raise ValueError(f"a grid of {height} x {width} is no whole number of blocks of {block} x {block}")
+    return cells.view(height // block, block, width // block, block, 2).transpose(1, 2).reshape(-1, 2)
 
 
 def normalized(mask: Tensor) -> Tensor:

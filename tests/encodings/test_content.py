@@ -126,3 +126,26 @@ Q = torch.zeros(1, 2, 6, 4)
 def test_what_does_not_fit_is_an_error_with_both_shapes(fail, message):
     with pytest.raises(ValueError, match=message):
         fail()
+
+
+@pytest.mark.parametrize("queries", [1, 200, 300])
+@pytest.mark.parametrize("positions", [None, 3 * torch.arange(300)])
+def test_profiles_are_mixed_within_their_extent_and_add_nothing_elsewhere(queries, positions):
+    pe, q, k = posenc.ProfileBias(3, 7).double(), random(2, 4, queries, 8), random(2, 2, 300, 8)
+    mixes = random(2, 4, queries, 3).requires_grad_()
+    pe.weight.data.normal_()
+    at = torch.arange(300) if positions is None else positions
+    back = at[-queries:, None] - at
+    term = torch.einsum("bhip,pij->bhij", mixes, pe.weight[:, back.clamp(0, 6)]) * ((back >= 0) & (back < 7))
+    expected = (0.3 * q @ k.repeat_interleave(2, 1).mT + term).softmax(3)
+    found = weights_of(pe, q, k, positions, mixes=mixes, scale=0.3)
+    close(found, expected, 1e-12)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (mixes, pe.weight)) for x in (found, expected)))
+
+
+def test_profiles_need_their_mixes():
+    pe, q = posenc.ProfileBias(3, 7), torch.zeros(1, 2, 5, 4)
+    with pytest.raises(TypeError, match="needs mixes="):
+        posenc.Compose(posenc.Rotary(4), pe).attend(q, q, q)
+    with pytest.raises(ValueError, match=r"must be \(batch, heads, queries, 3\)"):
+        pe.attend(q, q, q, mixes=q)

@@ -90,12 +90,14 @@ def test_positional_encodings(dim):
 
 @pytest.mark.parametrize("mode", ["bicubic", "bilinear"])
 @pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("shape", [(3, 5), (7, 4), (2, 11)])
-def test_resizing_is_interpolation(mode, antialias, shape, device):
+def test_resizing_is_interpolation(mode, antialias, align_corners, shape, device):
+    options = {"mode": mode, "antialias": antialias, "align_corners": align_corners}
     pe = LearnedGrid.from_weight(torch.randn(1, 2 + 15, 6), (3, 5), prefix_tokens=2)
-    image = interpolate(pe.weight[2:].T.reshape(1, 6, 3, 5), shape, mode=mode, antialias=antialias)
+    image = interpolate(pe.weight[2:].T.reshape(1, 6, 3, 5), shape, **options)
     expected = torch.cat((pe.weight[:2], image[0].flatten(1).T))
-    out = pe.resized(shape, mode=mode, antialias=antialias)(torch.zeros_like(expected))
+    out = pe.resized(shape, **options)(torch.zeros_like(expected))
     close(out, expected, 2e-6)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), pe.weight) for y in (out, expected)))
 

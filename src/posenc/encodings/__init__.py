@@ -14,6 +14,7 @@ from posenc.encodings.index_column import IndexColumn
 from posenc.encodings.learned import Learned
 from posenc.encodings.learned_grid import LearnedGrid
 from posenc.encodings.multi_axis_rotary import MultiAxisRotary
+from posenc.encodings.profile_bias import ProfileBias
 from posenc.encodings.query_temperature import QueryTemperature
 from posenc.encodings.registry import SCHEMES, ModelSpec, build, register, registered_schemes
 from posenc.encodings.relative_bias import RelativeBias

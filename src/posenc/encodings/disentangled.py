@@ -1,6 +1,7 @@
 """DeBERTa's disentangled attention."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from posenc import checks, functional
 from posenc.encodings.base import Encoding
 from posenc.functional import Lookup, ScoreTerm
+
+TERMS = ("c2p", "p2c")
 
 
 class Disentangled(Encoding):
@@ -21,6 +24,8 @@ class Disentangled(Encoding):
         max_distance: its `max_relative_positions`, or None if each bucket holds one distance. Where a config has −1,
             DeBERTa uses `max_position_embeddings`.
         dropout: on the embeddings, in training.
+        terms: its `pos_att_type`: `"c2p"` for the term with `K`, and `"p2c"` for that with `Q`.
+        norm_eps: that of a `LayerNorm` on the embeddings, or None for no norm.
 
     Examples:
         >>> q = torch.randn(1, 4, 100, 16)
@@ -42,16 +47,24 @@ class Disentangled(Encoding):
         buckets: int = 256,
         max_distance: int | None = 512,
         dropout: float = 0.0,
+        terms: Sequence[str] = TERMS,
+        norm_eps: float | None = None,
     ) -> None:
         super().__init__()
         self.register_constant("_rows", torch.tensor(functional.deberta_buckets(buckets, max_distance), device="cpu"))
         self.set_options(dim=checks.width("dim", dim), num_heads=checks.width("num_heads", num_heads))
         self.set_options(head_dim=checks.head_dim(head_dim, dim, num_heads), buckets=buckets, max_distance=max_distance)
         self.set_options(dropout=checks.probability("dropout", dropout))
+        terms = tuple(checks.choice("each of terms", term, TERMS) for term in checks.sequence("terms", terms))
+        if not terms:
+            raise ValueError("terms is empty, which leaves no positions; give 'c2p', 'p2c' or both")
+        self.set_options(
+            terms=terms, norm_eps=None if norm_eps is None else checks.number("norm_eps", norm_eps, least=0)
+        )
         self.embeddings = nn.Embedding(2 * buckets, dim)
-        self.norm: nn.Module = nn.Identity()
-        self.key_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim)
-        self.query_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim)
+        self.norm: nn.Module = nn.Identity() if norm_eps is None else nn.LayerNorm(dim, norm_eps)
+        self.key_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim) if "c2p" in terms else None
+        self.query_proj: nn.Module | None = nn.Linear(dim, num_heads * self.head_dim) if "p2c" in terms else None
 
     def reset_parameters(self) -> None:
         for child in self.children():

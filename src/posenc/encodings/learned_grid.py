@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ class LearnedGrid(Additive):
     `weight` is `(prefix_tokens + cells, dim)`, row-major. The input is all those tokens, `(batch, tokens, dim)`;
     or the prefix and any subset, with its coordinates; or, with no prefix, a map `(batch, *shape, dim)`.
 
+    `mode`, `antialias` and `align_corners` say how `resized` resamples it, as in `torch.nn.functional.interpolate`.
+
     Examples:
         >>> vit = LearnedGrid((14, 14), 64, prefix_tokens=1)
         >>> vit.resized((14, 28))(torch.zeros(2, 1 + 14 * 28, 64)).shape
@@ -30,6 +33,9 @@ class LearnedGrid(Additive):
     axes: int
     prefix_tokens: int
     weight: Tensor
+    mode: Resampling = "bicubic"
+    antialias: bool = False
+    align_corners: bool = False
 
     def __init__(
         self,
@@ -37,6 +43,9 @@ class LearnedGrid(Additive):
         dim: int,
         *,
         prefix_tokens: int = 0,
+        mode: Resampling = "bicubic",
+        antialias: bool = False,
+        align_corners: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -45,6 +54,7 @@ class LearnedGrid(Additive):
             shape=grids.grid_shape(shape),
             axes=len(shape),
             prefix_tokens=checks.integer("prefix_tokens", prefix_tokens, 0),
+            **_resampling(mode, antialias, align_corners),
         )
         self.weight = new_table(self.prefix_tokens + math.prod(self.shape), self.dim, device, dtype)
         self.reset_parameters()
@@ -63,12 +73,25 @@ class LearnedGrid(Additive):
         new.weight = copy_of(weight)
         return new
 
-    def resized(self, shape: Sequence[int], *, mode: Resampling = "bicubic", antialias: bool = False) -> "LearnedGrid":
+    def resized(
+        self,
+        shape: Sequence[int],
+        *,
+        mode: Resampling | None = None,
+        antialias: bool | None = None,
+        align_corners: bool | None = None,
+    ) -> "LearnedGrid":
         """This table seen at another shape. It is resampled at each use, so gradients reach this module's `weight`.
 
-        For a table of its own at the new shape, pass the result's `weight` to `from_weight`.
+        An option that is None is this module's own. For a table of its own at the new shape, pass the result's `weight`
+        to `from_weight`.
         """
-        return _Resized(self, grids.grid_shape(shape, self.axes), mode, antialias)
+        resampling = _resampling(
+            self.mode if mode is None else mode,
+            self.antialias if antialias is None else antialias,
+            self.align_corners if align_corners is None else align_corners,
+        )
+        return _Resized(self, grids.grid_shape(shape, self.axes), resampling)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         return grids.add_grid_rows(
@@ -87,19 +110,23 @@ class LearnedGrid(Additive):
 
 
 class _Resized(LearnedGrid):
-    mode: Resampling
-    antialias: bool
-
-    def __init__(self, source: LearnedGrid, shape: tuple[int, ...], mode: Resampling, antialias: bool) -> None:
+    def __init__(self, source: LearnedGrid, shape: tuple[int, ...], resampling: dict[str, Any]) -> None:
         Additive.__init__(self, source.dim)
         checks.elements("a table", *shape, source.dim)
         self.source = source
-        self.set_options(shape=shape, axes=source.axes, prefix_tokens=source.prefix_tokens)
-        self.set_options(mode=checks.choice("mode", mode, Resampling), antialias=checks.flag("antialias", antialias))
+        self.set_options(shape=shape, axes=source.axes, prefix_tokens=source.prefix_tokens, **resampling)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         return grids.resize_grid(
-            self.source.weight, self.source.shape, self.shape,
-            prefix_tokens=self.prefix_tokens, mode=self.mode, antialias=self.antialias,
+            self.source.weight, self.source.shape, self.shape, prefix_tokens=self.prefix_tokens,
+            mode=self.mode, antialias=self.antialias, align_corners=self.align_corners,
         )  # fmt: skip
+
+
+def _resampling(mode: Resampling, antialias: bool, align_corners: bool) -> dict[str, Any]:
+    return {
+        "mode": checks.choice("mode", mode, Resampling),
+        "antialias": checks.flag("antialias", antialias),
+        "align_corners": checks.flag("align_corners", align_corners),
+    }

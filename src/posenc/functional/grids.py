@@ -154,8 +154,11 @@ def resize_grid(
     prefix_tokens: int = 0,
     mode: Resampling = "bicubic",
     antialias: bool = False,
+    align_corners: bool = False,
 ) -> Tensor:
     """Resample a `(prefix_tokens + cells, dim)` table to another grid, in at least float32. Prefix rows are kept.
+
+    The last three options are those of `torch.nn.functional.interpolate`.
 
     Examples:
         >>> resize_grid(torch.zeros(1 + 2 * 3, 8), (2, 3), (4, 5), prefix_tokens=1).shape
@@ -167,12 +170,14 @@ def resize_grid(
     checks.elements("a table", *new_shape, weight.shape[1])
     checks.choice("mode", mode, Resampling)
     checks.flag("antialias", antialias)
+    checks.flag("align_corners", align_corners)
     wide = weight.to(working_dtype(weight.dtype))
     cells = wide[prefix_tokens:].unflatten(0, shape)
     # Resampling is separable, so any number of axes can go one at a time; last first, the order of F.interpolate.
     for axis, size in reversed(list(enumerate(new_shape))):
         lines = cells.movedim(axis, -1)
-        flat = F.interpolate(lines.reshape(1, -1, 1, shape[axis]), (1, size), mode=mode, antialias=antialias)
+        flat = lines.reshape(1, -1, 1, shape[axis])
+        flat = F.interpolate(flat, (1, size), mode=mode, antialias=antialias, align_corners=align_corners)
         cells = flat.reshape(*lines.shape[:-1], size).movedim(-1, axis)
     return torch.cat((wide[:prefix_tokens], cells.flatten(0, -2))).to(weight.dtype)
 
