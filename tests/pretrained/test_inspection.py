@@ -9,11 +9,16 @@ from tests.pretrained import tiny
 ORIGINAL = "original_max_position_embeddings"
 
 
-@pytest.mark.parametrize("model_type", [*tiny.SETTINGS, "deepseek_v3", "llama4", "qwen3_vl", "smollm3", "swin"])
+OTHERS = "deepseek_v32", "llama4", "qwen3_vl", "smollm3", "swin", "swinv2", "parakeet_ctc", "inkling_text", "mistral4"
+
+
+@pytest.mark.parametrize("model_type", [*tiny.SETTINGS, *OTHERS])
 def test_the_line_of_python_builds_the_encoding(model_type, tmp_path):
     tiny.edit(tmp_path, model_type=model_type)
     for part in inspect(tmp_path).parts:
-        assert repr(eval(part.python, {"posenc": posenc})) == repr(part.encoding)
+        with torch.device("meta"):
+            built = eval(part.python, {"posenc": posenc})
+        assert repr(built) == repr(part.encoding)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def llama(**changes):
         (llama(rope_theta=None), "rope_theta is null"),
         (llama(rope_parameters={"rope_theta": None}), "rope_theta must be a number, but got None"),
         (llama(rope_scaling={"type": "default", "mrope_section": [16, 24, 24]}), "unknown scaling key 'mrope_section'"),
-        ({"model_type": "deberta-v2", "relative_attention": True}, "relative_attention=True asks for another scheme"),
+        ({"model_type": "zamba2", "use_mem_rope": True}, "use_mem_rope=True asks for another scheme"),
         (llama(rope_theta=-1), "rope_theta must be above 0"),
         (llama(num_attention_heads=0), "num_attention_heads must be at least 1"),
         (llama(hidden_size=None), "hidden_size must be an integer, but got None"),

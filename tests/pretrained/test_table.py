@@ -19,7 +19,8 @@ from tools.families.subject import Subject
 TABLE = json.loads(resources.files(families).joinpath("table.json").read_bytes())
 #: One for each kind, and for each way in which a type differs from Llama.
 SAMPLE = """cohere deepseek_v3 falcon gemma4_text llama4_text ministral3 phimoe qwen3_5_text qwen2_vl_vision
-    gemma4_vision roberta marian mpnet beit clip qwen2_vl""".split()  # noqa: SIM905
+    gemma4_vision roberta marian mpnet beit clip qwen2_vl deberta-v2 roformer parakeet_encoder deepseek_v32
+    dpt""".split()  # noqa: SIM905
 GLM_SECTIONS = "glm46v", "glm4v", "glm4v_text", "glm4v_moe", "glm4v_moe_text", "glm_image", "glm_image_text", "glmga"
 #: The types whose default config describes no working model, and why.
 CANNOT_RUN_BY_DEFAULT = {
@@ -36,7 +37,7 @@ def test_every_type_of_transformers_is_listed_or_refused_once():
     assert TABLE["transformers"] == transformers.__version__, "run make families"
     named = [*TABLE["families"], *(name for names in TABLE["refused"].values() for name in names)]
     assert sorted(named) == sorted(transformers.CONFIG_MAPPING)
-    assert len(model_types()) >= 350
+    assert len(model_types()) >= 500
 
 
 def test_every_listed_type_has_rows_that_its_kinds_can_read():
@@ -52,7 +53,8 @@ def test_every_listed_type_has_rows_that_its_kinds_can_read():
     for model_type, cause in CANNOT_RUN_BY_DEFAULT.items():
         assert cause in refused[model_type], model_type
     expected = {"rotary", "multi-axis rotary", "none", "temperature", "learned", "sinusoidal", "learned grid"}
-    assert schemes == expected | {"alibi", "t5", "grid bias"}
+    biases = {"alibi", "t5", "grid bias", "continuous grid bias", "shaw", "transformer-xl", "profile bias"}
+    assert schemes == expected | biases
 
 
 @pytest.mark.slow
@@ -62,7 +64,7 @@ def test_running_the_model_gives_its_entry(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["longformer", "roformer"])
+@pytest.mark.parametrize("model_type", ["longformer", "layoutlm"])
 def test_running_the_model_gives_its_refusal(model_type):
     with pytest.raises(tiny.Refusal) as refusal:
         derive(model_type)

@@ -10,6 +10,7 @@ from torch import Tensor
 import posenc
 from tools.families import tiny
 from tools.families.subject import Row, Subject
+from tools.families.tiny import Refusal
 from tools.families.tracing import turns_like
 
 
@@ -20,6 +21,10 @@ def derive(subject: Subject) -> Row | None:
                 break
     else:
         return None
+    if row.get("coordinates") == "grid" and (block := block_of(subject)):
+        row |= {"coordinates": "in_blocks", "argument": block}
+    elif row.get("coordinates") == "dinov3":
+        row["argument"] = subject.key("num_register_tokens")
     # Its own module must be seen to follow each key that we read.
     row["base_keys"] = [
         key
@@ -29,6 +34,20 @@ def derive(subject: Subject) -> Row | None:
     with suppress(Exception):
         row["base"] = float(tiny.config_of(subject.start | {"rope_parameters": {}}).rope_parameters["rope_theta"])
     return row | {"default_base": row["default_base"] if row["default_base"] != row["base"] else None}
+
+
+def block_of(subject: Subject) -> Any:
+    """The key for the side of the blocks in which its patches come; None if they come row by row."""
+    if "grid_thw" not in subject.inputs or not subject.on_identical_tokens.angles:
+        return None
+    _, rows, columns = subject.inputs["grid_thw"][0].tolist()
+    given = subject.on_identical_tokens.angles[0].arguments["position_ids"].reshape(rows * columns, -1)[:, -2:]
+    if given.equal(posenc.positions.grid(rows, columns)):
+        return None
+    key = subject.key("spatial_merge_size", "merge_size")
+    if key is None or not given.equal(posenc.positions.in_blocks(rows, columns, block=key[1])):
+        raise Refusal("its patches come in an order of its own")
+    return key
 
 
 def _follows(subject: Subject, row: Row, changes: dict[str, Any]) -> bool:
@@ -71,9 +90,10 @@ def _positions(subject: Subject, row: Row) -> list[Tensor]:
     """Those of each of the row's parts; none if the model is given others."""
     given = subject.on_identical_tokens.angles[0].arguments.get("position_ids")
     coordinates = row.get("coordinates", "grid")
-    if (coordinates == "grid") != isinstance(given, Tensor):
+    is_given = coordinates in ("grid", "in_blocks")
+    if is_given != isinstance(given, Tensor):
         return []
-    if coordinates != "grid":
+    if not is_given:
         config = subject.model.config
         side = config.image_size // config.patch_size
         prefix = {"prefix_tokens": 1 + config.num_register_tokens} if hasattr(config, "num_register_tokens") else {}

@@ -12,7 +12,7 @@ from torch import Tensor
 from posenc.pretrained.describe.readers.rotary.spec import FRACTION, ORIGINAL
 from posenc.pretrained.describe.readers.temperature import STRENGTH
 from posenc.pretrained.runtime import rotation
-from tools.families import patches, tiny, tracing
+from tools.families import indexers, patches, plain_rotation, tiny, tracing
 from tools.families.spellings import Spellings
 from tools.families.subject import Row, Subject
 from tools.families.tiny import Refusal
@@ -22,14 +22,18 @@ _UNKNOWN = "its queries and keys depend on position in a way that none of our ro
 
 
 def derive(subject: Subject) -> list[Row]:
+    if (plain := plain_rotation.derive(subject)) is not None:
+        return [plain]
     if all(attention.is_uniform for attention in subject.on_identical_tokens.attentions):
+        if subject.on_identical_tokens.turnings:
+            raise Refusal(_UNKNOWN)
         return []
     if not subject.on_identical_tokens.angles:
         raise Refusal(_UNKNOWN)
     module = subject.model.get_submodule(subject.on_identical_tokens.angles[0].path)
     if list(module.parameters()):
         raise Refusal("its frequencies are learned")
-    if any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs):
+    if subject.takes_images:
         if (row := patches.derive(subject)) is None:
             raise Refusal(_UNKNOWN)
         return [row]
@@ -57,7 +61,8 @@ def derive(subject: Subject) -> list[Row]:
     shared = _patching(subject, rows) | {
         "hybrid": len({a.layer for a in subject.on_identical_tokens.attentions}) < layers and _has_recurrence(subject)
     }
-    return _with_other_layers(subject, [row | shared for row in rows], temperature)
+    rows = _with_other_layers(subject, [row | shared for row in rows], temperature)
+    return indexers.added(subject, rows, _moved(subject, rows))
 
 
 def _has_recurrence(subject: Subject) -> bool:
@@ -91,11 +96,9 @@ def _moved(subject: Subject, rows: list[Row]) -> Trace:
 
 def _matches(rotary: Any, attention: Attention, trace: Trace, factors: Any = None) -> bool:
     count = attention.q.shape[-2]
-    given = [call.arguments["position_ids"] for call in trace.angles]
-    positions = next((each for each in given if each.shape[-1] == count), None)
+    positions = trace.positions(count, rotary.axes)
     if positions is None:
         return False
-    positions = positions[:, 0].T if rotary.axes else positions.reshape(-1, count)[0]
     q = attention.q if factors is None else attention.q / factors(torch.arange(count))[:, None]
     return all(turns_like(x, (rotary, positions)) for x in (q, attention.k[..., :count, :]))
 
@@ -149,15 +152,15 @@ def _has_only_temperature(attention: Attention, factors: Any) -> bool:
 
 def _reorders(trace: Trace) -> bool:
     """Whether attention's function gathers adjacent pairs into halves, so that the weights have the other layout."""
-    for _, arguments, result in trace.turnings:
-        x, y = arguments[0], result if isinstance(result, Tensor) else result[0]
+    for turning in trace.turnings:
+        x, y = turning.arguments[0], turning.result if isinstance(turning.result, Tensor) else turning.result[0]
         if x.ndim == 4 and x.shape == y.shape and x.shape[-2] == tiny.TOKENS:
             before, after = (torch.nn.functional.normalize(each[..., 0, :], dim=-1) for each in (x, y))
             reaches = any(
                 torch.equal(a.q[..., -y.shape[-1] :], y) for a in trace.attentions if a.q.shape[:-1] == y.shape[:-1]
             )
             if close(torch.cat((before[..., 0::2], before[..., 1::2]), -1), after) and (
-                reaches or len({name for name, _, _ in trace.turnings}) == 1
+                reaches or len({each.function for each in trace.turnings}) == 1
             ):
                 return True
     return False
@@ -210,7 +213,7 @@ def _with_other_layers(subject: Subject, rows: list[Row], temperature: Row | Non
 def _patching(subject: Subject, rows: list[Row]) -> Row:
     """The most that `patch` can replace and leave every query and key as it was."""
     before = subject.traces[0].attentions
-    only_one = {name for name, _, _ in subject.on_identical_tokens.turnings} == {"apply_rotary_pos_emb"}
+    only_one = {each.function for each in subject.on_identical_tokens.turnings} == {"apply_rotary_pos_emb"}
     for operands in (2, 1, 0) if only_one else (0,):
         parts = [part for row in rows for part in subject.parts(row | {"operands": operands})]
         try:

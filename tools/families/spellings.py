@@ -110,13 +110,16 @@ class Spellings:
         probes += [
             {key: value // 2} for key, value in sizes.items() if re.search("heads?$", key) and tiny.is_count(value)
         ]
+        if "qk_rope_head_dim" in sizes and self._entry(label, {}).get(FRACTION, 1) != 1:
+            probes = [probe for probe in probes if "head_dim" not in probe]  # it must be the sum of the two parts
         saved = tiny.config_of(self.start).to_dict()
         for options in self._options(row):
             tried = row | options
             if self.agrees(tried, {}) and all(self.agrees(tried, probe) is not False for probe in probes):
-                reader_from(tried).read(saved)
-                if self.agrees(tried, saved):
-                    return tried | self._rules(tried)
+                with suppress(ValueError):  # what transformers saves must not be refused
+                    reader_from(tried).read(saved)
+                    if self.agrees(tried, saved):
+                        return tried | self._rules(tried)
         raise Refusal("its frequencies are not those of any rotation that we have")
 
     def _options(self, row: Row) -> Iterator[Row]:
@@ -236,6 +239,8 @@ class Spellings:
             "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64},
             "proportional": {FRACTION: 0.5},
         }
+        if row.get("short_only"):  # ours turns to the long factors, as the model was trained
+            cases["longrope"]["long_factor"] = factors["short_factor"]
         extra = {"short_mscale": 1.25, "long_mscale": 1.25, ORIGINAL: 64} if row.get("mscales") else {}
         for name, case in cases.items():
             yield name, {"rope_type": name} | case | extra
@@ -247,7 +252,11 @@ class Spellings:
         cases = list(self._rule_cases(row))
         failing = {name for name, case in cases if not self.agrees(row, self.nested(case) | width)}
         yield from failing
-        if self.agrees(row, self.nested({"rope_type": "default", "rope_theta": _BASE})) is False:
+        usable = {"rope_type": "default"}
+        if row["default_rule"] and self.agrees(row, self.nested(usable)) is False:
+            usable = _YARN
+            yield "default"
+        if self.agrees(row, self.nested(usable | {"rope_theta": _BASE})) is False:
             raise Refusal("it does not take its base from rope_parameters")
         if self.agrees(row, self.nested({"rope_type": "default", FRACTION: 0.5})) is False:
             yield "fraction"

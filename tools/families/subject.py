@@ -18,6 +18,7 @@ class Subject:
     start: Raw  # the type with its defaults
     raw: Raw  # the same, made small
     model: Any
+    cells: tuple[int, int] | None = None  # the rows and columns of its image, where that is not of the usual size
 
     @classmethod
     def of(cls, start: Raw) -> "Subject":
@@ -50,12 +51,16 @@ class Subject:
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
-        return tiny.inputs(self.model, 0)
+        return tiny.inputs(self.model, 0, cells=self.cells)
+
+    @property
+    def takes_images(self) -> bool:
+        return any(name.startswith(("pixel_values", "grid_thw")) for name in self.inputs)
 
     @cached_property
     def traces(self) -> list[tracing.Trace]:
         """On two different inputs."""
-        return [tracing.trace(self.model, tiny.inputs(self.model, seed)) for seed in (0, 1)]
+        return [tracing.trace(self.model, tiny.inputs(self.model, seed, cells=self.cells)) for seed in (0, 1)]
 
     @cached_property
     def on_identical_tokens(self) -> tracing.Trace:
@@ -79,12 +84,15 @@ class Subject:
         kind, state, parts = reader_from(row), self.model.state_dict(), []
         tensors = {saved: name for name, saved in self.saved.items()}
         for part in kind.read(self.raw):
-            names = names_ending(tensors, part.ending) if part.ending else []
-            if len(names) > 1 or (part.needs_weights and not names):
-                raise ValueError(f"{len(names)} tensors end with {part.ending}")
-            parts.append(
-                kind.filled(replace(part, tensor=tensors[names[0]]), state[tensors[names[0]]]) if names else part
-            )
+            found = {ending: names_ending(tensors, ending) for ending in part.endings}
+            if any(len(names) > 1 or (part.needs_weights and not names) for names in found.values()):
+                raise ValueError(f"not exactly one tensor has each of these endings: {found}")
+            name_of = {ending: tensors[names[0]] for ending, names in found.items() if names}
+            if part.weights:
+                part = kind.with_tensors(part, {name: state[name_of[end]] for name, end in part.weights.items()})
+            elif name_of:
+                part = kind.filled(replace(part, tensor=name_of[part.ending]), state[name_of[part.ending]])
+            parts.append(part)
         return parts
 
 

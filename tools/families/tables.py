@@ -1,15 +1,18 @@
 """Rows for what a model adds to its embeddings: the operands of a sum that stay the same when the input changes."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from posenc import Sinusoidal
-from tools.families import tiny
+from posenc.pretrained.describe.readers import Part
+from tools.families import patches, tiny
 from tools.families.subject import Row, Subject
 from tools.families.tiny import Raw, Refusal
 from tools.families.tracing import MASKED, close
@@ -17,28 +20,24 @@ from tools.families.tracing import MASKED, close
 _UNKNOWN = "it adds something to its tokens that is none of our tables, grids or sinusoids"
 
 
-def derive(subject: Subject) -> tuple[list[Row], Raw]:
-    """The rows, and the other keys that would change them."""
-    rows, pinned = [], {}
+def derive(subject: Subject) -> tuple[list[Row], Raw, list[str]]:
+    """The rows, the other keys that would change them, and what they leave out."""
+    rows, pinned, undescribed = [], {}, []
     found = list(_addends(subject))
     for path, added, is_fixed in found:
-        if "input_ids" in subject.inputs or added.shape[0] == tiny.DECODER_TOKENS or not _takes_images(subject):
+        if "input_ids" in subject.inputs or added.shape[0] == tiny.DECODER_TOKENS or not subject.takes_images:
             row = _table(subject, path, added, pinned)
         elif "pixel_position_ids" in subject.inputs:
             row = _axis_tables(subject, added)
         else:
-            row = _grid(subject, added, is_fixed, pinned)
+            row = _grid(subject, added, is_fixed, pinned, undescribed)
         if len(found) > 1:
             row["name"] = next(iter(re.findall("encoder|decoder", path)), "")
         if row not in rows:  # some add the same table in every layer
             rows.append(row)
     if len({row.get("name") for row in rows}) < len(rows):
         raise Refusal("it adds several tables to the same tokens")
-    return rows, pinned
-
-
-def _takes_images(subject: Subject) -> bool:
-    return any(name.startswith(("pixel_values", "grid_thw")) for name in subject.inputs)
+    return rows, pinned, undescribed
 
 
 def _addends(subject: Subject) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -174,11 +173,8 @@ def _axis_tables(subject: Subject, added: Tensor) -> Row:
     raise Refusal(_UNKNOWN)
 
 
-def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw) -> Row:
-    if "grid_thw" in subject.inputs and subject.on_identical_tokens.angles:
-        # The patches come in blocks that are merged later.
-        cells = subject.on_identical_tokens.angles[0].arguments["position_ids"].reshape(len(added), -1)[:, -2:]
-        added = added[(cells[:, 0] * len(added) + cells[:, 1]).argsort()]
+def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw, undescribed: list[str]) -> Row:
+    added = _row_by_row(subject, added)
     source = _source(subject, "", added)
     if source is None or source[0] not in subject.saved:
         raise Refusal(_UNKNOWN)
@@ -200,5 +196,34 @@ def _grid(subject: Subject, added: Tensor, is_fixed: Tensor, pinned: Raw) -> Row
             (part,) = subject.parts(tried)
             if set(size.values()) <= set(lengths) and _same_steps(part.stored[skipped:], added):
                 pinned |= {key: getattr(subject.defaults, key) for key in lengths if key not in size.values()}
-                return tried
+                return tried | {"block": patches.block_of(subject)} | _resizing(subject, part, skipped, undescribed)
     raise Refusal("its table is not one row for each patch of an image")
+
+
+def _row_by_row(subject: Subject, added: Tensor) -> Tensor:
+    """The patches may come in blocks that are merged later."""
+    if "grid_thw" not in subject.inputs or not subject.on_identical_tokens.angles:
+        return added
+    cells = subject.on_identical_tokens.angles[0].arguments["position_ids"].reshape(len(added), -1)[:, -2:]
+    return added[(cells[:, 0] * len(added) + cells[:, 1]).argsort()]
+
+
+def _resizing(subject: Subject, part: Part, skipped: int, undescribed: list[str]) -> Row:
+    """How the model resamples its table, on images that are smaller and larger. Some take only squares."""
+    seen = {}
+    side = min(getattr(part.encoding, "shape", (8,))) // 4 * 4
+    for cells in (side // 2 + side // 2 % 2, side + 4), (max(side // 2 // 2 * 2, 2),) * 2, (side + 4,) * 2:
+        with suppress(Exception):  # it takes no other size
+            other = replace(subject, cells=cells)
+            seen[cells] = [_row_by_row(other, added) for _, added, _ in _addends(other)]
+    if not seen:
+        return {}
+    for mode, antialias, align_corners in itertools.product(("bicubic", "bilinear"), (False, True), (False, True)):
+        options = {"mode": mode, "antialias": antialias, "align_corners": align_corners}
+        with suppress(TypeError):  # it is no LearnedGrid
+            ours = {cells: part.encoding.resized(cells, **options).weight[skipped:] for cells in seen}
+            if all(any(_same_steps(ours[cells], added) for added in seen[cells]) for cells in seen):
+                changed = {name: value for name, value in options.items() if value not in ("bicubic", False)}
+                return {"resizes": True, "resampling": changed}
+    undescribed.append("how it resamples its table for another size of image")
+    return {}

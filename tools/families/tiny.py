@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,15 @@ NEEDED: dict[str, Raw] = {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
     },
+    "deepseek_ocr2_text": _EXPERTS | {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]},
+    "diffusion_gemma_text": {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8},
+    "zaya": {"sliding_window": 512},
+    "t5gemma2_text": {"dropout_rate": 0.0},
+    "minimax_m3_vl_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "indexed_attention"],
+        "index_n_heads": 1,
+    },
     "bamba": _ATTENTION_SECOND,
     "esm": {"vocab_size": 33, "pad_token_id": 1},
     "nemotron": {"num_key_value_heads": 2},
@@ -61,7 +71,12 @@ class Refusal(Exception):
 
 
 def runnable(raw: Raw) -> Raw:
-    return NEEDED.get(raw["model_type"], {}) | raw
+    return _needed(raw) | raw
+
+
+def _needed(raw: Raw) -> Raw:
+    """A published config, which names its architectures, needs nothing."""
+    return {} if raw.get("architectures") else NEEDED.get(raw["model_type"], {})
 
 
 def config_of(raw: Raw) -> Any:
@@ -130,7 +145,9 @@ def build(raw: Raw, device: str = "cpu") -> Any:
     with torch.device(device):
         kind = model_class(config)
         if hasattr(kind, "_from_config"):
-            model = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
+            # Under eager attention, this one masks the wrong keys.
+            attention = "sdpa" if config.model_type == "nemotron_asr_streaming_encoder" else "eager"
+            model = kind._from_config(config, attn_implementation=attention, experts_implementation="eager")
         else:
             config._attn_implementation = "eager"
             model = kind(config)
@@ -163,6 +180,8 @@ def _shrunk(raw: Raw, shallow: bool, narrow: bool) -> Raw:
     for key, value in counts.items():
         if shallow and _LAYERS.fullmatch(key):
             changes[key] = min(value, _fewest_layers(values, value))
+            given = {name: each for name, each in raw.items() if isinstance(each, list) and len(each) == value}
+            changes |= {name: each[: changes[key]] for name, each in given.items()}  # one entry for each layer
         elif _INNER.fullmatch(key):
             changes[key] = min(value, 32)
         elif "vocab_size" in key and shallow:
@@ -175,8 +194,13 @@ def _shrunk(raw: Raw, shallow: bool, narrow: bool) -> Raw:
         if inner.model_type in transformers.CONFIG_MAPPING:
             start = getattr(config.sub_configs_defaults.get(key), "init_kwargs", None) or {}
             changes[key] = _shrunk(runnable(raw.get(key, start) | {"model_type": inner.model_type}), shallow, narrow)
-    needed = NEEDED.get(raw["model_type"], {})
-    return raw | {key: value for key, value in changes.items() if value != values[key] and key not in needed}
+    needed = _needed(raw)
+    small = raw | {key: value for key, value in changes.items() if value != values.get(key) and key not in needed}
+    with suppress(Exception):  # a type may choose the kinds of its layers by their number
+        kept = config_of(small).layer_types
+        if set(kept) != set(config.layer_types):
+            small["layer_types"] = config.layer_types[: len(kept)]
+    return small
 
 
 def _fewest_layers(values: Raw, layers: int) -> int:
@@ -207,21 +231,26 @@ def _narrowed(config: Any, counts: dict[str, int]) -> Raw:
     return changes | {key: 2 * (width // most) for key in widths if not re.search("position|head|ffn", key)}
 
 
-def inputs(model: Any, seed: int, tokens: int = TOKENS) -> dict[str, Any]:
-    """Random values for the arguments that this model's `forward` needs."""
+def inputs(model: Any, seed: int, tokens: int = TOKENS, cells: tuple[int, int] | None = None) -> dict[str, Any]:
+    """Random values for the arguments that this model's `forward` needs. `cells` asks for an image of another size."""
     torch.manual_seed(seed)
     config, takes = model.config, inspect.signature(model.forward).parameters
     found: dict[str, Any] = {}
     if "input_features" in takes and ("input_ids" not in takes or "decoder_input_ids" in takes):
         found = {"input_features": _features(config)}
+        if "input_features_mask" in takes and hasattr(config, "max_source_positions"):
+            found["input_features_mask"] = torch.ones(1, 2 * config.max_source_positions, dtype=torch.long)
     elif "input_ids" in takes:
         found = {"input_ids": _ids(config, tokens)}
     elif "grid_thw" in takes:
-        found = _flat_patches(model, next(iter(takes)))
+        found = _flat_patches(model, next(iter(takes)), cells)
     elif "pixel_values" in takes or "pixel_values_videos" in takes:
-        found = _images(config, takes)
+        found = _images(config, takes, cells)
+        found |= {"interpolate_pos_encoding": True} if cells and "interpolate_pos_encoding" in takes else {}
     elif "input_values" in takes:
         found = {"input_values": torch.randn(1, 8000)}
+    elif "hidden_states" in takes and hasattr(config, "input_dim"):
+        found = {"hidden_states": _features(config)}
     elif "inputs_embeds" in takes:
         found = {"inputs_embeds": torch.randn(1, tokens, config.hidden_size)}
     else:
@@ -242,6 +271,10 @@ def _ids(config: Any, tokens: int) -> Tensor:
 def _features(config: Any) -> Tensor:
     if hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
         return torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
+    if config.model_type == "glmasr_encoder":
+        return torch.randn(1, config.num_mel_bins, 200)
+    if config.model_type == "granite_speech5_encoder":  # it stacks frames and their differences
+        return torch.randn(1, 200, 4 * config.num_mel_bins)
     names = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_feat_size", "input_dim")
     return torch.randn(1, 200, next((getattr(config, name) for name in names if hasattr(config, name)), 80))
 
@@ -250,19 +283,21 @@ def _edges(value: Any) -> tuple[int, int]:
     return tuple(value[-2:]) if isinstance(value, (list, tuple)) else (value, value)
 
 
-def _images(config: Any, takes: Any) -> dict[str, Any]:
+def _images(config: Any, takes: Any, cells: tuple[int, int] | None) -> dict[str, Any]:
     height, width = _edges(getattr(config, "image_size", None) or 224)
+    if cells:
+        height, width = (count * edge for count, edge in zip(cells, _edges(config.patch_size), strict=True))
     pixels = torch.randn(1, getattr(config, "num_channels", 3), height, width)
     if "pixel_position_ids" in takes:
-        cells = torch.cartesian_prod(torch.arange(6), torch.arange(9)).flip(-1)
-        return {"pixel_values": torch.rand(1, 54, 3 * config.patch_size**2), "pixel_position_ids": cells[None]}
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(9)).flip(-1)
+        return {"pixel_values": torch.rand(1, 54, 3 * config.patch_size**2), "pixel_position_ids": places[None]}
     if "spatial_shapes" in takes:
-        edge = round(config.num_patches**0.5)
+        rows, columns = cells or (round(config.num_patches**0.5),) * 2
         mask = next(name for name in takes if "mask" in name)
         return {
-            "pixel_values": torch.randn(1, edge**2, 3 * config.patch_size**2),
-            mask: torch.ones(1, edge**2, dtype=torch.long),
-            "spatial_shapes": torch.tensor([[edge, edge]]),
+            "pixel_values": torch.randn(1, rows * columns, 3 * config.patch_size**2),
+            mask: torch.ones(1, rows * columns, dtype=torch.long),
+            "spatial_shapes": torch.tensor([[rows, columns]]),
         }
     if "image_sizes" in takes:
         size = 6 * config.patch_size, 8 * config.patch_size
@@ -272,11 +307,11 @@ def _images(config: Any, takes: Any) -> dict[str, Any]:
     return {"pixel_values" if "pixel_values" in takes else "pixel_values_videos": pixels}
 
 
-def _flat_patches(model: Any, name: str) -> dict[str, Any]:
+def _flat_patches(model: Any, name: str, cells: tuple[int, int] | None) -> dict[str, Any]:
     """An image as a list of patches, at the size of the model's table if it has one."""
     config = model.config
     tables = [module for key, module in model.named_modules() if isinstance(module, nn.Embedding) and "pos" in key]
-    rows, columns = (round(len(tables[0].weight) ** 0.5),) * 2 if tables else (8, 12)
+    rows, columns = cells or ((round(len(tables[0].weight) ** 0.5),) * 2 if tables else (8, 12))
     first = next(module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Conv3d, nn.Linear)))
     values = first.weight[0].numel() if hasattr(config, "patch_size") else config.hidden_size
     return {name: torch.randn(rows * columns, values), "grid_thw": torch.tensor([[1, rows, columns]])}

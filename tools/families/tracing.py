@@ -1,8 +1,8 @@
 """What a model does about positions in one forward pass.
 
 Every product of queries and keys is recorded and replaced by zeros, so that each softmax gets the bias alone.
-A run on identical tokens gives each of them the same input to every linear layer. Queries and keys then differ
-from token to token only by what the model does about their positions.
+A run on identical tokens gives each of them the same input to every linear layer, and the same output from
+every convolution. Queries and keys then differ from token to token only by what the model does about their positions.
 """
 
 import re
@@ -18,6 +18,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from tools.families.tiny import TOKENS
 
 Move = Callable[[Tensor], Tensor]
 
@@ -52,8 +54,8 @@ class Attention:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether all tokens have the same query and the same key."""
-        return all(close(x, x[..., :1, :].expand_as(x)) for x in (self.q, self.k))
+        """Whether all tokens have the same query and the same key. Rows of zeros pad a block."""
+        return all(map(is_uniform, (self.q, self.k)))
 
 
 @dataclass
@@ -66,16 +68,43 @@ class RecordedAngles:
 
 
 @dataclass
+class Turning:
+    """One call of a function that rotates."""
+
+    path: str
+    function: str
+    arguments: tuple[Any, ...]
+    result: Any
+
+
+@dataclass
 class Trace:
     attentions: list[Attention] = field(default_factory=list)
     angles: list[RecordedAngles] = field(default_factory=list)
     sums: dict[tuple[str, int], tuple[Tensor, Tensor]] = field(default_factory=dict)  # by module and turn
-    turnings: list[tuple[str, Any, Any]] = field(default_factory=list)  # a rotating function, its arguments and result
+    turnings: list[Turning] = field(default_factory=list)
+    products: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the operands of each module's first
+    convolutions: set[str] = field(default_factory=set)  # the modules that convolve along the sequence
+
+    def positions(self, count: int, axes: int | None) -> Tensor | None:
+        """Those that a rotary module was given for so many tokens."""
+        given = (call.arguments["position_ids"] for call in self.angles)
+        found = next((each for each in given if each.shape[-1] == count), None)
+        if found is None:
+            return None
+        return found[:, 0].T if axes else found.reshape(-1, count)[0]
 
 
 def close(ours: Tensor, theirs: Tensor, tolerance: float = 1e-3) -> bool:
     """Relative to the largest value."""
     return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
+
+
+def is_uniform(x: Tensor) -> bool:
+    """Whether its rows are equal, but for any of zeros."""
+    is_real = x.any(-1, keepdim=True)
+    first = x.take_along_dim(is_real.int().argmax(-2, keepdim=True), -2)
+    return close(x, first * is_real)
 
 
 def turns_like(x: Tensor, *turns: tuple[Any, Tensor]) -> bool:
@@ -110,6 +139,13 @@ def trace(model: nn.Module, inputs: dict[str, Any], move: Move | None = None, id
     return recorder.trace
 
 
+def _operands(equation: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of a product, each as (..., tokens, channels)."""
+    if isinstance(equation, str) and equation == "...qhd,...khd->...hqk":
+        return q.transpose(-2, -3).clone(), k.transpose(-2, -3).clone()
+    return q.clone(), k.mT.clone()
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, move: Move | None, identical_tokens: bool) -> None:
         super().__init__()
@@ -120,7 +156,7 @@ class _Recorder(TorchFunctionMode):
 
     def turn(self, name: str, function: Any, *arguments: Any, **options: Any) -> Any:
         result = function(*arguments, **options)
-        self.trace.turnings.append((name, (*arguments, *options.values()), result))
+        self.trace.turnings.append(Turning(self.stack[-1][0], name, (*arguments, *options.values()), result))
         return result
 
     def watch(self, path: str, module: nn.Module) -> list[Any]:
@@ -134,12 +170,16 @@ class _Recorder(TorchFunctionMode):
                 return arguments, options | {"position_ids": self.move(options["position_ids"])}
             return (*arguments[:1], *map(self.move, arguments[1:2]), *arguments[2:]), options
 
-        def leave(_: Any, arguments: Any, options: Any, output: Any) -> None:
+        def leave(_: Any, arguments: Any, options: Any, output: Any) -> Any:
             self.stack.pop()
+            if self.identical_tokens and type(module).__name__.endswith("ShortConvolution"):
+                self.trace.convolutions.add(path)
+                return output[:, -1:].expand_as(output).contiguous()
             if is_rotary(module):
                 self.trace.angles.append(
                     RecordedAngles(path, dict(zip(names, arguments, strict=False)) | options, output)
                 )
+            return None
 
         return [
             module.register_forward_pre_hook(enter, with_kwargs=True),
@@ -165,13 +205,19 @@ class _Recorder(TorchFunctionMode):
                 same = row.expand_as(arguments[index]).contiguous()
                 arguments = (*arguments[:index], same, *arguments[index + 1 :])
         out = function(*arguments, **options)
+        if self.identical_tokens and name == "conv1d" and not POSITIONAL.search(path):
+            self.trace.convolutions.add(path)
+            return out[..., out.shape[-1] // 2, None].expand_as(out).contiguous()
         if name in _PRODUCTS and len(tensors) >= 2 and all(x.ndim > 2 for x in tensors):
-            self.product = tensors[-2].clone(), tensors[-1].mT.clone(), out.shape
+            self.product = *_operands(arguments[0], *tensors[-2:]), out.shape
+            self.trace.products.setdefault(path, self.product[:2])
             bias = options.get("beta", 1) * tensors[0] if name == "baddbmm" else 0
             return torch.zeros_like(out) + bias
         if name == "softmax" and self.product is not None and tensors[0].ndim > 2:
             q, k, shape = self.product
-            if tensors[0].shape[-2] == shape[-2] and tensors[0].shape[-1] - shape[-1] in (0, 1):  # 1 for a sink
+            is_over_layers = q.shape[-3] == TOKENS  # each token attends to its own earlier states
+            has_its_shape = tensors[0].shape[-2] == shape[-2] and tensors[0].shape[-1] - shape[-1] in (0, 1)  # a sink
+            if has_its_shape and not is_over_layers:
                 self.trace.attentions.append(Attention(path, q, k, tensors[0][..., : shape[-1]].clone()))
             self.product = None
         if name == "scaled_dot_product_attention":

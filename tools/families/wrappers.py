@@ -15,6 +15,8 @@ from tools.families.tiny import Raw, Refusal
 from tools.families.tracing import POSITIONAL
 
 _TEXT = ("text", "llm", "language", "thinker", "vlm", "decoder")
+#: Tables that say where a token is, and are not named so.
+_UNNAMED = re.compile(r"(level_embed|queries_embedder)(\.weight)?$")
 _DECIDING = re.compile("Attention|Rotary|Embedding|Position|Bias")
 
 
@@ -95,9 +97,12 @@ def _own_positions(model: Any, inside: tuple[str, ...]) -> list[str]:
         *model.state_dict(),
         *(path for path, module in model.named_modules() if re.search("Rotary|Position", type(module).__name__)),
     ]
-    own = [name for name in names if POSITIONAL.search(name) and not f"{name}.".startswith(inside)]
+    own = [name for name in names if not f"{name}.".startswith(inside)]
+    others = {name.removesuffix(".weight") for name in own if _UNNAMED.search(name)}
+    own = list(filter(POSITIONAL.search, own))
     return sorted(
-        {
+        others
+        | {
             re.sub(
                 r"\.\d+(?=\.)",
                 ".*",
@@ -105,7 +110,7 @@ def _own_positions(model: Any, inside: tuple[str, ...]) -> list[str]:
             ).removesuffix(".weight")
             for name in own
         }
-    )[:4]
+    )
 
 
 def _tower(start: Raw, key: str, model: Any, is_optional: bool) -> dict[str, Any]:
@@ -155,7 +160,7 @@ def _checked(model: Any, key: str, paths: list[str]) -> dict[str, Any]:
     alone = {type(module) for module in tiny.build(raw, "meta").modules()}
     if any(_DECIDING.search(kind.__name__) and "Pool" not in kind.__name__ for kind in alone - here):
         raise Refusal("it is built of other classes here than when it stands alone")
-    endings = [part.ending for part in parts if part.needs_weights]
+    endings = [ending for part in parts if part.needs_weights for ending in part.endings]
     if not endings:
         return {}
     saved = tiny.saved_names(model)

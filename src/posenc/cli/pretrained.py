@@ -1,5 +1,7 @@
+import itertools
 import shlex
 from pathlib import Path
+from string import digits
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -48,21 +50,12 @@ def inspect(
     if as_json:
         return print_json(found)
     say(f"{found.model} ({found.model_type}){f' at {found.commit[:12]}' if found.commit else ''}")
-    for part in found.parts:
-        settings = ", ".join(f"{name}={value}" for name, value in part.settings.items())
+    for (_, lines), alike in itertools.groupby(found.parts, lambda part: (part.name.rstrip(digits), _lines(part))):
+        first, *later = (part.name for part in alike)
         say()
-        lines = {
-            "part": part.name,
-            "scheme": part.scheme,
-            "settings": settings,
-            "takes": _size(part),
-            "table": part.table,
-        }
-        for label, value in (lines | {"python": part.python}).items():
+        for label, value in (("part", f"{first} to {later[-1]}" if later else first), *lines):
             if value:
                 say(f"{label:<9} {value}")
-        for remark in part.remarks:
-            say(f"{'note':<9} {remark}")
     _remarks("warning", found.warnings)
 
 
@@ -181,6 +174,19 @@ def extend(
         [(verdict.engine, verdict.version, _HONOURED[verdict.honoured], verdict.reason) for verdict in done.engines],
     )
     _remarks("note", [note.replace(" text= ", " --text ") for note in done.notes])
+
+
+def _lines(part: "Finding") -> list[tuple[str, object]]:
+    """Its description without its name, so that layers which are alike are printed once."""
+    settings = ", ".join(f"{name}={value}" for name, value in part.settings.items())
+    return [
+        ("scheme", part.scheme),
+        ("settings", settings),
+        ("takes", _size(part)),
+        ("table", part.table),
+        ("python", part.python),
+        *(("note", remark) for remark in part.remarks),
+    ]
 
 
 def _size(part: "Finding") -> str:

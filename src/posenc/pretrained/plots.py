@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from posenc import Additive, GridBias, QueryTemperature, RelativeBias, RotaryBase, Sinusoidal
+from posenc import Additive, GridBiasBase, ProfileBias, QueryTemperature, RelativeBias, RotaryBase, Sinusoidal
 from posenc._text import escaped
 from posenc.plot import grids, relative, tables
 from posenc.plot.charts import COLORS, Chart, Heatmap, Line, LineChart
@@ -119,10 +119,12 @@ def _chart(part: Finding) -> Chart | None:
         return _wavelengths(encoding) if encoding.axes else relative.wavelengths(encoding, part.trained_length)[0]
     if isinstance(encoding, RelativeBias):
         return relative.biases(encoding)[0]
-    if isinstance(encoding, GridBias):
+    if isinstance(encoding, GridBiasBase):
         rows, columns = (2 * side - 1 for side in encoding.shape)
-        offsets = encoding.weight.detach()[: rows * columns].float().mean(1).view(rows, columns)
+        offsets = encoding.table().detach()[: rows * columns].float().mean(1).view(rows, columns)
         return Heatmap("", "offset in columns", "offset in rows", offsets, "mean of the heads", mark=_middle(offsets))
+    if isinstance(encoding, ProfileBias):
+        return Heatmap("", "distance", "profile", encoding.weight.detach().float(), "bias")
     if isinstance(encoding, QueryTemperature):
         positions = torch.arange(129) * encoding.length // 8
         return LineChart(

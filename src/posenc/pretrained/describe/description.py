@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from posenc import checks
-from posenc.pretrained.describe import families
+from posenc.pretrained.describe import families, stray_keys
 from posenc.pretrained.describe.families import Family, Nested
 from posenc.pretrained.describe.readers import Part, RotaryReader
+from posenc.pretrained.describe.readers.base import part_name
 from posenc.pretrained.source import record
 from posenc.pretrained.source.keys import Config, is_position_key, lookup
 
@@ -35,7 +36,8 @@ class Tower:
     @property
     def rotary_parts(self) -> list[Part]:
         """Those that rotate by the position of a token, which are what `patch` replaces."""
-        return [part for part in self.parts if isinstance(part.reader, RotaryReader) and part.scheme != "none"]
+        parts = [part for part in self.parts if isinstance(part.reader, RotaryReader) and not part.is_auxiliary]
+        return [part for part in parts if part.scheme != "none"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Model:
     @property
     def text_parts(self) -> list[Part]:
         """Those of the main tower whose positions are tokens. One that knows the length comes first."""
-        parts = [part for part in self.main.parts if part.unit == "tokens"]
+        parts = [part for part in self.main.parts if part.unit == "tokens" and not part.is_auxiliary]
         return sorted(parts, key=lambda part: part.length is None and part.trained_length is None)
 
     @property
@@ -111,18 +113,24 @@ def own_tower(model_type: str, family: Family, config: Config) -> Tower:
         for key, value in family.ignores.items()
         if (found := lookup(config, key, value)) != value
     ]
+    parts = [_with_remark(part) for row in rows for part in row.read(config)]
+    if not parts:
+        raise ValueError(f"this config leaves {model_type} with no position encoding to describe")
     read = {*family.ignores, *family.switches, *family.harmless}.union(*(row.keys() for row in rows))
     warnings += [
         f"transformers ignores {key}={config[key]!r}, which {model_type} does not read"
         for key in _position_keys(config)
-        if key not in read
+        if key not in read and not stray_keys.is_in_force(key, config, parts)
     ]
-    parts = [part for row in rows for part in row.read(config)]
-    if not parts:
-        raise ValueError(f"this config leaves {model_type} with no position encoding to describe")
-    if len(parts) == 1:
-        parts = [replace(parts[0], name="")]
+    warnings += stray_keys.unfollowed_base(config, parts) if "rope_theta" in read else []
+    if sum(not part.is_auxiliary for part in parts) == 1:
+        parts = [part if part.is_auxiliary else replace(part, name="") for part in parts]
     return Tower("", model_type, family, config, parts, warnings)
+
+
+def _with_remark(part: Part) -> Part:
+    remark = part.reader.remark
+    return part if remark is None or part.is_auxiliary else replace(part, remarks=(*part.remarks, remark))
 
 
 def warnings_of(tower: Tower) -> list[str]:
@@ -163,9 +171,6 @@ def _inner(outer_type: str, family: Family, nested: Nested, config: Config) -> M
 
 
 def _inside(tower: Tower, nested: Nested, is_bare: bool) -> Tower:
-    def prefixed(name: str) -> str:
-        return ".".join(filter(None, (nested.name, name)))
-
-    parts = tower.parts if is_bare else [replace(part, name=prefixed(part.name)) for part in tower.parts]
+    parts = tower.parts if is_bare else [replace(part, name=part_name(nested.name, part.name)) for part in tower.parts]
     within = (*filter(None, [nested.within]), *tower.within)
-    return replace(tower, name=prefixed(tower.name), parts=parts, within=within)
+    return replace(tower, name=part_name(nested.name, tower.name), parts=parts, within=within)

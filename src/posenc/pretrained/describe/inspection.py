@@ -77,7 +77,7 @@ def inspect(
     found, warnings = describe_checkpoint(checkpoint), []
     if checkpoint.has_weights:
         found = with_weights(found, checkpoint)
-    elif any(part.ending for part in found.parts.values()):
+    elif any(part.endings for part in found.parts.values()):
         warnings.append("there are no safetensors weights, so the table was not examined")
     if checkpoint.config.get("auto_map"):
         warnings.append("the config names code of its own in auto_map; this describes what transformers itself runs")
@@ -94,7 +94,7 @@ def inspect(
 
 def python_for(encoding: Encoding, method: capping.Capping | None = None) -> str:
     """With a method round it, where an encoding can express that."""
-    python, rule = f"posenc.{encoding!r}", getattr(encoding, "scaling", None)
+    python, rule = f"posenc.{type(encoding).__name__}({encoding.extra_repr()})", getattr(encoding, "scaling", None)
     if rule is not None:
         python = python.replace(repr(rule), f"posenc.scaling.{_brief(rule)}")
     if method is not None and (capped := method.around(encoding)) is not None:

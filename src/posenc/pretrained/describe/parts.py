@@ -64,7 +64,10 @@ def load(
         Learned(max_length=1024, dim=768)
     """
     checkpoint = Checkpoint(model, revision=revision, subfolder=subfolder)
-    found = _only(with_weights(_chosen(describe_checkpoint(checkpoint), part, layer_type), checkpoint))
+    chosen = _chosen(describe_checkpoint(checkpoint), part, layer_type)
+    if checkpoint.has_weights and sum(bool(each.weights) for each in chosen.parts.values()) > 1:
+        _only(chosen)  # it raises, before the weights of every layer are fetched
+    found = _only(with_weights(chosen, checkpoint))
     return _as_recorded(found, checkpoint.config)
 
 
@@ -100,17 +103,20 @@ def _as_recorded(part: Part, config: Config) -> Encoding:
 
 def _filled(tower: Tower, checkpoint: Checkpoint) -> Tower:
     parts, absent = [], None
-    read = cache(checkpoint.tensor)  # parts may share one
+    read = cache(lambda name: checks.floats(name, checkpoint.tensor(name)))  # parts may share one
     for part in tower.parts:
-        if part.ending is None or not (part.needs_weights or checkpoint.has_weights):
+        endings = part.endings if part.needs_weights or checkpoint.has_weights else []
+        found = {ending: name for ending in endings if (name := checkpoint.find(ending, tower.within))}
+        if missing := [ending for ending in endings if ending not in found]:
+            absent = missing[0]
+            parts += [] if part.needs_weights else [part]
+        elif not endings:
             parts.append(part)
-        elif tensor := checkpoint.find(part.ending, tower.within):
-            stored = checks.floats(tensor, read(tensor))
-            parts.append(part.reader.filled(replace(part, tensor=tensor), stored))
-        elif part.needs_weights:
-            absent = part.ending
+        elif part.ending is not None:
+            parts.append(part.reader.filled(replace(part, tensor=found[part.ending]), read(found[part.ending])))
         else:
-            parts.append(part)
+            tensors = {name: read(found[ending]) for name, ending in part.weights.items()}
+            parts.append(part.reader.with_tensors(part, tensors))
     if not parts:
         raise ValueError(f"{checkpoint.name} has no tensor {absent}; are these the weights of a {tower.model_type}?")
     return replace(tower, parts=parts)
@@ -156,9 +162,10 @@ def _left(towers: list[Tower], model: Model, option: str, value: str) -> list[To
 
 
 def _only(model: Model) -> Part:
-    found, *others = model.parts.values()
+    found, *others = [part for part in model.parts.values() if not part.is_auxiliary] or model.parts.values()
     if others:
-        choices = " or ".join(f"part={part.name or tower.name!r}" for tower in model.towers for part in tower.parts)
+        names = [part.name or tower.name for tower in model.towers for part in tower.parts]
+        choices = " or ".join(f"part={name!r}" for name in names if name)
         raise ValueError(f"{model.model_type} has several encodings; pass {choices}")
     for message in warnings_of(model.main):
         warnings.warn(message, stacklevel=3)

@@ -13,8 +13,9 @@ from posenc.pretrained.describe import methods
 from posenc.pretrained.describe.description import Model
 from posenc.pretrained.describe.parts import describe_checkpoint, with_weights
 from posenc.pretrained.runtime import rotation, running
-from posenc.pretrained.runtime.angles import forget_earlier_calls, is_dynamic
-from posenc.pretrained.runtime.patching import patch, towers
+from posenc.pretrained.runtime.angles import forget_earlier_calls
+from posenc.pretrained.runtime.loading import make_ready
+from posenc.pretrained.runtime.patching import towers
 from posenc.pretrained.source import limits, record
 from posenc.pretrained.source.checkpoint import Checkpoint
 
@@ -91,10 +92,7 @@ class _Loaded:
             )
         self.tower = _main_tower(self.network, self.model)
         self.compared = _compare(self.tower, self.model) if is_verified else ""
-        for module in filter(is_dynamic, self.network.modules()):
-            module.register_forward_pre_hook(forget_earlier_calls)
-        if arguments := record.arguments(config):
-            patch(self.network, **arguments)
+        make_ready(self.network, self.model, record.arguments(config), forget_earlier_calls)
         with running.transformers_doing(f"move the model to {device}"):
             self.network.to(device)
 

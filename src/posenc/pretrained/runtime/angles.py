@@ -82,7 +82,7 @@ def is_dynamic(module: nn.Module) -> bool:
     return "dynamic" in str(getattr(module, "rope_type", ""))
 
 
-def forget_earlier_calls(module: Any, args: Any = ()) -> None:
+def forget_earlier_calls(module: Any, *hook_arguments: Any) -> None:
     """transformers' dynamic rule keeps the frequencies of its longest input. This also serves as a forward pre-hook."""
     if not is_dynamic(module):
         return

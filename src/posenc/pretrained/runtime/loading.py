@@ -1,13 +1,14 @@
 """A checkpoint as a transformers model, with the method that `extend` recorded in it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from posenc import _extras
-from posenc.pretrained.describe.description import describe
+from posenc.pretrained.describe.description import Model, describe
 from posenc.pretrained.describe.parts import describe_checkpoint
-from posenc.pretrained.runtime import capped_layers, running, saving
+from posenc.pretrained.runtime import capped_layers, rotation, running, saving
 from posenc.pretrained.runtime.angles import is_dynamic, start_afresh
 from posenc.pretrained.runtime.patching import patch, towers
 from posenc.pretrained.source import record
@@ -65,14 +66,19 @@ def load_model(
                 else transformers.GenerationConfig.from_model_config(network.config)
             )
     name = network.name_or_path
-    if arguments:
-        patch(network, **arguments)
-    else:
-        for module in filter(is_dynamic, network.modules()):
-            module.register_forward_pre_hook(start_afresh, with_kwargs=True)
+    make_ready(network, found, arguments)
     if checkpoint.is_sealed and scaling is None:
         saving.set_origin(network, name)
     return network
+
+
+def make_ready(network: Any, model: Model, arguments: dict[str, Any], hook: Callable[..., None] = start_afresh) -> None:
+    """Patch it with these arguments, or wherever transformers alone would not run it as it was trained."""
+    if arguments or rotation.needs_patch(model.main.rotary_parts):
+        patch(network, **arguments)
+        return
+    for module in filter(is_dynamic, network.modules()):
+        module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def register_models() -> None:

@@ -55,12 +55,19 @@ def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, cappe
     def defers_below(own: nn.Module) -> float:
         if scaling is not None or not is_settled:
             return 0
+        if needs_patch(parts):
+            return parts[0].trained_length or 0
         return length if parts[0].hard_limit or is_dynamic(own) else math.inf
 
     return [
         (at, name, ExactAngles(own, scaled, reader.angles, length, True, defers_below(own)))
         for at, name, own in modules
     ]
+
+
+def needs_patch(parts: Sequence[Part]) -> bool:
+    """Whether transformers alone would keep LongRoPE's short factors past the original length."""
+    return any(getattr(part.reader, "short_only", False) and part.rule == "LongRoPE" for part in parts)
 
 
 def in_use(parts: Sequence[Part], tower: nn.Module) -> list[Part]:
@@ -77,6 +84,8 @@ def in_use(parts: Sequence[Part], tower: nn.Module) -> list[Part]:
 def verify(parts: Sequence[Part], tower: nn.Module) -> str | None:
     """transformers passes over what it does not understand in a config, so see what it made of this one."""
     compared = [part for part in in_use(parts, tower) if part.length is not None]
+    if all(part.hard_limit for part in compared) and not rotary_modules(tower):
+        return None  # a fixed table takes no rule, and older releases keep it in each layer
     for part in compared:
         reader: Any = part.reader
         rotary: Any = part.encoding
@@ -86,7 +95,7 @@ def verify(parts: Sequence[Part], tower: nn.Module) -> str | None:
         errors = (
             difference(module, rotary, reader.layer_type, reader.angles, length)
             for module in modules
-            for length in (2, part.length or 0)
+            for length in ((2,) if needs_patch([part]) else (2, part.length or 0))
         )
         if max(errors, default=1) > TOLERANCE:
             raise ValueError("this release of transformers computes other frequencies from the config than were meant")

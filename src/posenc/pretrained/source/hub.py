@@ -34,7 +34,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Stored:
     """Where a tensor lies in its file."""
 
     dtype: str
@@ -55,7 +55,7 @@ class Repository:
         self.name, self._revision, self._report, self._access = name, revision, report, access
         self._prefix = f"{subfolder}/" if subfolder else ""
         self.files: list[str] = []
-        self._headers: dict[str, dict[str, _Entry]] = {}
+        self._headers: dict[str, dict[str, _Stored]] = {}
         #: Where the hub does not answer: the folder in its cache to read instead, and why.
         self.cached_folder: Path | None = None
         self.failure: OSError | None = None
@@ -90,7 +90,7 @@ class Repository:
     def is_downloaded(self, file: str) -> bool:
         return self._in_cache(file, self.commit) is not None
 
-    def tensors_in(self, file: str) -> dict[str, _Entry]:
+    def tensors_in(self, file: str) -> dict[str, _Stored]:
         """From the header of a safetensors file: its length in 8 bytes, and then JSON."""
         if file in self._headers:
             return self._headers[file]
@@ -102,7 +102,7 @@ class Repository:
             for name, entry in json.loads(header).items():
                 if name != "__metadata__":
                     first, end = entry["data_offsets"]
-                    entries[name] = _Entry(entry["dtype"], entry["shape"], 8 + length + first, end - first)
+                    entries[name] = _Stored(entry["dtype"], entry["shape"], 8 + length + first, end - first)
         except (ValueError, AttributeError, TypeError, KeyError):
             raise self._damaged(file) from None
         self._headers[file] = entries

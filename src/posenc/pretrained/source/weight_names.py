@@ -26,5 +26,12 @@ def refuse_wrapped(names: Iterable[str], owner: str) -> None:
 
 
 def names_ending(names: Iterable[str], ending: str, within: Collection[str] = ()) -> list[str]:
-    """Those that end with these whole words, and have each word of `within`."""
-    return [name for name in names if f".{name}".endswith(f".{ending}") and set(within) <= set(name.split("."))]
+    """Those that end with these whole words, and have each word of `within`.
+
+    A `*` stands for any one word. At the start it names a tensor of which each layer may hold a copy: one is enough.
+    """
+    pattern = re.compile(r"(^|\.)" + re.escape(ending).replace(r"\*", r"[^.]+") + "$")
+    last = ending.rpartition(".")[2]  # a model may have 100,000 tensors
+    found = [name for name in names if name.endswith(last) and pattern.search(name)]
+    found = [name for name in found if set(within) <= set(name.split("."))]
+    return found[:1] if ending.startswith("*") else found

@@ -7,6 +7,7 @@ from typing import Any
 LIKE = {"kimi_k2": "deepseek_v3"}
 
 _LAYER_BASES = ("granite_swa", "granitemoe_swa", "muse_glimmer_text")
+_REGISTERS = ("dinov2_with_registers", "eomt", "tipsv2_vision_model")
 _FAMILIES: dict[str, dict[str, Any]] = {
     # Keys that their original code read, and that transformers does not.
     "gptj": {"ignores": {"rotary": True}},
@@ -21,12 +22,15 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 _ROWS: dict[str, dict[str, Any]] = {
     # Published configs record the length in training, which transformers does not read.
     "bloom": {"trained": ["seq_length", None]},
-    **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5")},
+    **{model_type: {"trained": ["n_positions", None]} for model_type in ("t5", "mt5", "umt5", "longt5")},
     **{model_type: {"layer_bases": "layer_rope_theta"} for model_type in _LAYER_BASES},
+    "cohere2_moe": {"remark": "where prefix_dense_sliding_window_pattern is 1, every dense layer rotates so too"},
     "llama4_text": {"chunked": True},
+    "olmo_hybrid": {"is_optional": True},
+    "minimax_m3_vl_text": {"indexer_layers": "indexed_attention"},
     "molmo2_text": {"scaled_layers": "rope_scaling_layers"},
     "deepseek_v4": {"remark": "the keys are also the values, so each output is turned back by its own position"},
-    "dinov2_with_registers": {"antialias": True},
+    **{model_type: {"remark": "its register tokens get no row"} for model_type in _REGISTERS},
 }
 
 

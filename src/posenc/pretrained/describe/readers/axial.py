@@ -7,7 +7,7 @@ from posenc import MultiAxisRotary, checks
 from posenc.functional import PairLayout
 from posenc.pretrained.describe.readers.base import Part
 from posenc.pretrained.describe.readers.rotary.spec import Heads
-from posenc.pretrained.source.keys import Config, mapping
+from posenc.pretrained.source.keys import Config, Key, mapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,7 @@ class AxialReader(PatchRotation):
     assignment: Literal["axial", "alternating"] = "axial"
     order: tuple[int, ...] | None = None
     coordinates: str = "grid"  # the function of posenc.positions that gives them
+    argument: Key | None = None  # that function's block, or the registers among its prefix tokens
 
     def read(self, config: Config) -> list[Part]:
         rotary = MultiAxisRotary(
@@ -57,6 +58,15 @@ class AxialReader(PatchRotation):
             Part(
                 reader=self, name=self.name, scheme="multi-axis rotary", encoding=rotary, unit="pixels",
                 shown=("head_dim", "axes", "assignment", "base", "layout"),
-                remarks=(f"its coordinates are those of posenc.positions.{self.coordinates}",),
+                remarks=(f"its coordinates are {coordinates_call(self.coordinates, self.argument, config)}",),
             )
         ]  # fmt: skip
+
+
+def coordinates_call(function: str, argument: Key | None, config: Config) -> str:
+    """Python that gives the coordinates of an image's tokens, in the order in which the model takes them."""
+    options = ""
+    if argument is not None:
+        value = argument.read(config, 0)
+        options = f", block={value}" if function == "in_blocks" else f", prefix_tokens={1 + value}"
+    return f"posenc.positions.{function}(rows, columns{options})"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from posenc import Rotary
 from posenc.functional import Channels
 from posenc.pretrained.describe.readers.axial import PatchRotation
-from posenc.pretrained.describe.readers.base import Part
+from posenc.pretrained.describe.readers.base import Part, part_name
 from posenc.pretrained.source.keys import Config
 
 _HALVES: dict[str, Channels] = {"column": "first", "row": "last"}
@@ -19,7 +19,7 @@ class AxisRotaryReader(PatchRotation):
             raise ValueError(f"each half of a head turns in pairs, so its width must be a multiple of 4, not {width}")
         return [
             Part(
-                reader=self, name=f"{self.name}.{axis}".removeprefix("."), scheme="rotary", unit="pixels",
+                reader=self, name=part_name(self.name, axis), scheme="rotary", unit="pixels",
                 encoding=Rotary(width, base=base, layout=self.layout, rotary_dim=width // 2, channels=half),
                 shown=("head_dim", "rotary_dim", "base", "layout", "channels"),
                 remarks=(f"its position is a patch's {axis}; apply it and the other axis's rotation in turn",),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from posenc import Learned
-from posenc.pretrained.describe.readers.base import ConfigReader, Part, as_table
+from posenc.pretrained.describe.readers.base import ConfigReader, Part, as_table, part_name
 from posenc.pretrained.source.keys import Config, Key
 
 _AXES = ("column", "row")
@@ -21,7 +21,7 @@ class AxisTableReader(ConfigReader):
         length, dim = self.length.read(config), self.width.read(config)
         return [
             Part(
-                reader=self, name=f"{self.name}.{axis}".removeprefix("."), scheme="learned", unit="pixels",
+                reader=self, name=part_name(self.name, axis), scheme="learned", unit="pixels",
                 encoding=Learned(length, dim, device="meta"), shown=("max_length", "dim"),
                 length=length, hard_limit=True, ending=self.tensor,
                 remarks=(f"its position is a patch's {axis}; add it and the other axis's table",),

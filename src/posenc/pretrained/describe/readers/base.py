@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from posenc import Encoding
@@ -37,8 +38,16 @@ class Part:
     ending: str | None = None  # how the name of its tensor ends, if a checkpoint may hold one
     tensor: str | None = None  # the whole name, once it is found
     stored: Tensor | None = None  # and its values, as (rows, columns)
+    #: For an encoding with several weights, in place of `ending`: how the name of each one's tensor ends.
+    weights: Mapping[str, str] = field(default_factory=dict)
+    is_auxiliary: bool = False  # it is outside attention itself, so it is never the default part, nor extended alone
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()  # what else a port of the model must do
+
+    @property
+    def endings(self) -> list[str]:
+        """Those of all the tensors that it reads."""
+        return [self.ending] if self.ending else list(self.weights.values())
 
     @property
     def needs_weights(self) -> bool:
@@ -64,6 +73,7 @@ class ConfigReader:
     """Where a model type keeps the settings of one encoding. A subclass needs only `read`."""
 
     name: str = ""  # of its part, in a model that has several
+    remark: str | None = None  # what else a port of this model type must do
     gives_trained_size: ClassVar[bool] = False  # so that `trained_length` cannot correct it
 
     def read(self, config: Config) -> list[Part]:
@@ -80,6 +90,16 @@ class ConfigReader:
         stored = as_table(part, stored, tuple(weight.shape))
         part.encoding.weight = nn.Parameter(stored)
         return replace(part, stored=stored)
+
+    def with_tensors(self, part: Part, tensors: Mapping[str, Tensor]) -> Part:
+        """`part` with the values of its `weights`. A bias that the model lacks is zero."""
+        dtype, state = next(iter(tensors.values())).dtype, {}
+        for name, weight in part.encoding.named_parameters():
+            stored = tensors[name] if name in tensors else torch.zeros(weight.shape, dtype=dtype, device="cpu")
+            state[name] = as_table(replace(part, tensor=part.weights.get(name)), stored, tuple(weight.shape))
+        part.encoding.load_state_dict(state, assign=True)
+        part.encoding.to("cpu")  # its constants
+        return part
 
     def examined(self, part: Part) -> tuple[Any, list[str]]:
         """What the stored values are, and what is wrong with them."""
@@ -115,6 +135,10 @@ def as_table(part: Part, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
             "put the config back as it was, and use posenc extend to change the size"
         )
     return stored.reshape(shape)
+
+
+def part_name(*words: str) -> str:
+    return ".".join(filter(None, words))
 
 
 def raise_limit(key: Key, config: dict[str, Any], value: int) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from posenc import Encoding, Learned, LearnedGrid, functional
+from posenc import Encoding, Learned, LearnedGrid
+from posenc.pretrained.describe.readers.axial import coordinates_call
 from posenc.pretrained.describe.readers.base import Change, ConfigReader, Part, Request, check_table_size
 from posenc.pretrained.describe.readers.table import verify_loaded
 from posenc.pretrained.source.keys import Config, Key
@@ -22,13 +23,21 @@ class GridReader(ConfigReader):
     side: Key | None = None  # or its height and width
     prefix_tokens: int = 0
     suffix_tokens: int = 0
-    antialias: bool = False  # when transformers resizes it
+    block: Key | None = None  # the side of the square blocks in which the patches come, unless that is row by row
+    resizes: bool = False  # whether transformers resamples it for another size of image
+    resampling: Config = field(default_factory=dict)  # and with which options of `LearnedGrid`
 
     def read(self, config: Config) -> list[Part]:
         shape, dim = self._shape(config), self.width.read(config)
-        encoding: Encoding = LearnedGrid(shape, dim, prefix_tokens=self.prefix_tokens, device="meta")
-        scheme, shown = "learned grid", ("shape", "dim", "prefix_tokens")
+        encoding: Encoding = LearnedGrid(shape, dim, prefix_tokens=self.prefix_tokens, device="meta", **self.resampling)
+        scheme = "learned grid"
+        shown: tuple[str, ...] = ("shape", "dim", "prefix_tokens")
         remarks: tuple[str, ...] = ()
+        if self.resizes:
+            shown += ("mode", "antialias", "align_corners")
+            remarks = ("for another size of image, use .resized((rows, columns))",)
+        if self.block:
+            remarks += (f"call it with the patches' coordinates, {coordinates_call('in_blocks', self.block, config)}",)
         if self.suffix_tokens:
             encoding = Learned(math.prod(shape) + self.suffix_tokens, dim, device="meta")
             scheme, shown = "learned", ("max_length", "dim", "start")
@@ -64,13 +73,7 @@ class GridReader(ConfigReader):
             is_list = isinstance(row.image_size.default, (list, tuple))  # such a type takes no single number
             row.image_size.write(change.config, [size, size] if is_list else size)
             check_table_size(math.prod(row._shape(change.config)), grid.weight.shape[-1])
-            change.tables[str(part.tensor)] = functional.resize_grid(
-                grid.weight.detach(),
-                grid.shape,
-                row._shape(change.config),
-                prefix_tokens=row.prefix_tokens,
-                antialias=row.antialias,
-            )
+            change.tables[str(part.tensor)] = grid.resized(row._shape(change.config)).weight.detach()
 
     def verify(self, part: Part, tower: nn.Module) -> str | None:
         return verify_loaded(part, tower)

@@ -1,9 +1,12 @@
-"""Swin's and BEiT's bias: a learned number for each head and offset on a grid."""
+"""Swin's and BEiT's bias: a number for each head and offset on a grid. Swin V2 makes it with a small network."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from posenc import GridBias, checks
-from posenc.pretrained.describe.readers.base import ConfigReader, Part
+import torch
+
+from posenc import ContinuousGridBias, GridBias, checks
+from posenc.pretrained.describe.readers.base import ConfigReader, Part, part_name
 from posenc.pretrained.source.keys import Config, Key
 
 
@@ -32,15 +35,50 @@ class GridBiasReader(ConfigReader):
         return ()
 
     def _part(self, config: Config, place: tuple[int, ...], heads: int) -> Part:
-        size, patch = self.image_size.pair(config), self.patch_size.pair(config)
-        shape = self.window.pair(config) if self.window else (size[0] // patch[0], size[1] // patch[1])
         heads = checks.integer(str(self.heads.name), heads, 1)
-        bias = GridBias(shape, heads, prefix_tokens=self.prefix_tokens, device="meta")
-        layer = ".".join(
-            f"{word}{index}" for word, index in zip(("stage", "layer")[2 - len(place) :], place, strict=True)
-        )
+        words = zip(("stage", "layer")[2 - len(place) :], place, strict=True)
+        name = part_name(self.name, *(f"{word}{index}" for word, index in words))
         return Part(
-            reader=self, name=".".join(filter(None, (self.name, layer))), scheme="grid bias", encoding=bias,
-            shown=("shape", "num_heads", "prefix_tokens"), unit="pixels", image_size=size,
-            ending=self.tensor.format(*place),
+            reader=self, name=name, unit="pixels", image_size=self.image_size.pair(config),
+            **self._bias(config, place, heads),
         )  # fmt: skip
+
+    def _bias(self, config: Config, place: tuple[int, ...], heads: int) -> dict[str, Any]:
+        shape = self.window.pair(config) if self.window else self._patches(config)
+        return {
+            "scheme": "grid bias",
+            "encoding": GridBias(shape, heads, prefix_tokens=self.prefix_tokens, device="meta"),
+            "shown": ("shape", "num_heads", "prefix_tokens"),
+            "ending": self.tensor.format(*place),
+            "remarks": () if self.window else ("for another size of image, use .resized((rows, columns), 'bilinear')",),
+        }
+
+    def _patches(self, config: Config) -> tuple[int, int]:
+        size, patch = self.image_size.pair(config), self.patch_size.pair(config)
+        return size[0] // patch[0], size[1] // patch[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousGridBiasReader(GridBiasReader):
+    """`tensor` is the name of the small network."""
+
+    trained_windows: Key | None = None  # a list with one for each stage
+    downsamples: bool = True  # each stage halves the grid, and no window is larger than that
+
+    def _bias(self, config: Config, place: tuple[int, ...], heads: int) -> dict[str, Any]:
+        assert self.window is not None
+        stage = place[0]
+        side = min(self.window.read(config), self._patches(config)[0] >> stage * self.downsamples)
+        sides = checks.sequence(
+            "pretrained_window_sizes", (self.trained_windows and self.trained_windows.get(config)) or ()
+        )
+        trained = sides[stage] if stage < len(sides) else 0
+        with torch.device("meta"):
+            bias = ContinuousGridBias((side, side), heads, trained_shape=(trained, trained))
+        return {
+            "scheme": "continuous grid bias",
+            "encoding": bias,
+            "shown": ("shape", "num_heads", "trained_shape"),
+            "weights": {f"mlp.{name}": f"{self.tensor.format(*place)}.{name}" for name in bias.mlp.state_dict()},
+            "remarks": ("normalise q and k, multiply q by exp(min(logit_scale, ln 100)), and attend with scale=1.0",),
+        }

@@ -7,7 +7,7 @@ from torch import nn
 
 from posenc import T5Bias
 from posenc.pretrained.describe.readers.alibi import raise_recorded_length, recorded_length
-from posenc.pretrained.describe.readers.base import Change, ConfigReader, Part, Request
+from posenc.pretrained.describe.readers.base import Change, ConfigReader, Part, Request, part_name
 from posenc.pretrained.describe.readers.table import verify_loaded
 from posenc.pretrained.source.keys import Config, Key
 
@@ -27,7 +27,7 @@ class T5Reader(ConfigReader):
             return [self._part(config, self.name, self.tensor)]
         # The decoder is as deep as the encoder unless the config says otherwise.
         layers = self.layers if self.layers.get(config) is not None else Key("num_layers", self.layers.default)
-        names = {layer: f"{self.name}.layer{layer}".lstrip(".") for layer in range(layers.read(config))}
+        names = {layer: part_name(self.name, f"layer{layer}") for layer in range(layers.read(config))}
         return [self._part(config, name, self.tensor.format(layer)) for layer, name in names.items()]
 
     @classmethod

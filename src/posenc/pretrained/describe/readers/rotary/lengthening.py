@@ -25,6 +25,7 @@ def methods(reader: RotarySpec, part: Part) -> tuple[str, ...]:
     if part.rule == "Proportional":  # it rotates only some pairs, and any other rule would rotate them all
         return (EXTRAPOLATE,)
     unusable = {*(() if reader.longrope_only else reader.unchecked), *(("dynamic",) if reader.sections else ())}
+    unusable |= {"ntk"} if "default" in unusable else set()  # which is another base, under no rule
     return (*(method for method in SCALINGS if method not in unusable), EXTRAPOLATE)
 
 

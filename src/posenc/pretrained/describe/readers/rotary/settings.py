@@ -115,7 +115,9 @@ def entry(config: Config, reader: RotarySpec) -> dict[str, Any] | None:
     is_absent = config.get("rope_parameters") is None
     if reader.layer_type is None:
         return old or (dict(reader.default_rule or {}) if is_absent else new)
-    if unknown := sorted(new.keys() - {*reader.layer_types, "rope_type"}):
+    unknown = sorted(new.keys() - {*reader.layer_types, "rope_type"})
+    is_stray = bool(new.keys() & set(reader.layer_types)) and not any(isinstance(new[key], dict) for key in unknown)
+    if unknown and not is_stray:
         raise ValueError(
             f"rope_parameters has the key {unknown[0]!r}; this model type needs {' and '.join(reader.layer_types)}"
         )
@@ -176,6 +178,8 @@ def _settings(config: Config, reader: RotarySpec, warnings: list[str]) -> dict[s
         used = {inner: config.get(str(key)) for inner, key in outer.items()} | {"rope_type": old.get("type")} | old
         if any(used.get(key) != value for key, value in (config.get("rope_parameters") or {}).items()):
             warnings.append("transformers ignores all of rope_parameters, base included, since rope_scaling is set")
+    if reader.layer_type is not None:
+        warnings += _beside_the_entries(config, reader)
     kind = _rule_name(given, reader, warnings)
     _check_keys(given, kind, reader, warnings)
     _fill_from_top(given, config, reader, warnings)
@@ -190,10 +194,18 @@ def _settings(config: Config, reader: RotarySpec, warnings: list[str]) -> dict[s
     if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")) and not reader.scales_scores:
         warnings.append("transformers ignores mscale and mscale_all_dim unless both are set")
         given = {key: value for key, value in given.items() if not key.startswith("mscale")}
-    if reader.short_only and kind == "longrope" and given["long_factor"] != given["short_factor"]:
-        warnings.append("transformers ignores long_factor for this model type, and uses short_factor at every length")
-        given["long_factor"] = given["short_factor"]
     return given | {"rope_type": kind}
+
+
+def _beside_the_entries(config: Config, reader: RotarySpec) -> list[str]:
+    """A warning for each other key of `rope_parameters`, unless the entry of a type of layer says the same."""
+    given = mapping("rope_parameters", config.get("rope_parameters"))
+    entries = [mapping(f"rope_parameters.{name}", given.get(name)) for name in reader.layer_types]
+    return [
+        f"transformers ignores rope_parameters.{key}={value!r}, which is outside {' and '.join(reader.layer_types)}"
+        for key, value in given.items()
+        if key not in (*reader.layer_types, "rope_type") and all(each.get(key) != value for each in entries)
+    ]
 
 
 def _rule_name(given: dict[str, Any], reader: RotarySpec, warnings: list[str]) -> str:

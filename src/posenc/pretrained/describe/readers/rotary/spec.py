@@ -38,8 +38,8 @@ class RotarySpec(Heads):
     length: Key
     unit: Unit = "tokens"
     hybrid: bool = False  # some layers are recurrent or convolutional, and have no queries and keys
+    is_optional: bool = False  # with a base of null, nothing rotates
     chunked: bool = False  # the layers that rotate attend within chunks
-    remark: str | None = None  # what else it does with its angles
 
     # Which channels turn.
     layout: PairLayout = "half"
@@ -68,7 +68,7 @@ class RotarySpec(Heads):
     unchecked: tuple[str, ...] = ()  # rules and keys with which transformers fails, or does something of its own
     needs_head_dim: bool = False  # transformers fails on some rules unless the config spells it out
     longrope_only: bool = False  # it also reads "su" and "yarn" as "longrope"
-    short_only: bool = False  # longrope never turns to its long factors
+    short_only: bool = False  # under longrope, transformers never turns to the long factors, as the original does
     mscales: bool = False  # short_mscale and long_mscale give the attention factor of every rule
     alpha: bool = False  # "dynamic" with an alpha is a fixed, larger base
     scales_scores: bool = False  # mscale_all_dim also multiplies the scores
@@ -77,6 +77,12 @@ class RotarySpec(Heads):
     # Time, height and width, in a model that also takes images.
     sections: tuple[int, ...] | None = None
     assignment: Literal["sectioned", "interleaved"] = "sectioned"
+
+    # A sparse indexer, which chooses the keys that attention sees, turns its own by the same angles.
+    indexer_width: Key | None = None
+    indexer_layout: PairLayout = "half"
+    indexer_channels: Channels = "first"
+    indexer_layers: str | None = None  # the type of layer that has one, where a model may have none
 
     # What `patch` replaces.
     angles: AngleFormat = "halves"
