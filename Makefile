@@ -5,7 +5,7 @@ KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
 .PHONY: demo test lint lint-scripts docs pictures explorer-models families bench
 .PHONY: test-slow test-graphs test-browser test-notebook test-pretrained test-install
-.PHONY: test-sweep test-installs test-huge test-sanitizers test-engines test-gpu bench-gpu
+.PHONY: test-sweep test-installs test-huge test-sanitizers test-engines test-transformers test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/posenc explain "the cat sat" --dim 4
@@ -63,6 +63,14 @@ test-sanitizers: .venv/developer
 		$(filter %.c,$(KERNELS)) -lm -ldl -o build/sanitized/posenc/_ops/engines/_kernels.abi3.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitized POSENC_TEST_EXAMPLES=1000 $(BIN)/pytest -q --capture=sys -m "not huge" tests/_ops/test_cpu.py
+
+# The oldest and the newest that the hf extra admits, each put in front of the pinned one.
+test-transformers: .venv/developer
+	for release in "==5.19.0" "<6.0"; do \
+		rm -rf build/transformers && \
+		$(BIN)/python -m pip install --quiet --no-deps --target build/transformers "transformers$$release" && \
+		PYTHONPATH=build/transformers $(BIN)/pytest -q -rs -n 2 --dist worksteal -m "not engines" tests/pretrained || exit 1; \
+	done
 
 test-install: .venv/developer
 	$(BIN)/python -m tests.installs wheel

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import posenc
 from posenc.pretrained import patch, register_family, unpatch
 from posenc.pretrained.describe import families
+from posenc.pretrained.runtime import running
 from tests.pretrained import tiny
 from tests.processes import python
 
@@ -68,8 +69,8 @@ def test_dynamic_scaling_forgets_a_long_call():
 def test_a_pinned_length_makes_cached_decoding_equal_one_pass():
     model, ids = tiny.build("llama", rope_parameters=DYNAMIC), tiny.ids(40)
     whole = run(model, 40)
-    cache = patch(model, length=40)(ids[:, :20], use_cache=True).cache
-    assert_close(model(ids[:, 20:], cache=cache).logits, whole[:, 20:], atol=1e-4, rtol=0)
+    _, cache = running.continued(patch(model, length=40), None, input_ids=ids[:, :20])
+    assert_close(running.continued(model, cache, input_ids=ids[:, 20:])[0], whole[:, 20:], atol=1e-4, rtol=0)
 
 
 def test_far_positions_give_what_near_ones_do():

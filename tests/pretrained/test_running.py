@@ -4,10 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from posenc.pretrained import extend
+from posenc import _extras
+from posenc.pretrained import extend, patch
 from posenc.pretrained.runtime import running
 from posenc.pretrained.source.checkpoint import Checkpoint
 from tests.pretrained import tiny
+from tests.processes import ROOT
 
 
 def rename(folder, change):
@@ -95,3 +97,12 @@ def test_what_may_be_absent_is_only_listed(model_type, dropped, class_name, tmp_
     _, missing = load_network(tmp_path, class_name)
     assert missing
     assert all(dropped in name for name in missing)
+
+
+@pytest.mark.parametrize("release", ["4.57.6", "5.9.0", "5.18.2", "6.0.0.dev0"])
+def test_a_release_of_transformers_outside_the_range_is_named(release, monkeypatch):
+    monkeypatch.setattr(_extras, "version", lambda package: release)
+    _extras._check_release.cache_clear()
+    with pytest.raises(ImportError, match=f"but {release} is installed") as refusal:
+        patch(tiny.build("llama"))
+    assert str(refusal.value).partition("pip install ")[2] in (ROOT / "pyproject.toml").read_text(encoding="utf-8")

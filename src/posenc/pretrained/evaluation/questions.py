@@ -57,8 +57,8 @@ class Reader:
         return torch.stack([self._after(ids[:-1], _ENDING - 1).gather(1, ids[CUE + 1 :, None]).sum() for ids in joined])
 
     def _after(self, ids: Tensor, kept: int) -> Tensor:
-        out = self.network(input_ids=ids[None], cache=copy.deepcopy(self.cache), use_cache=True, logits_to_keep=kept)
-        return out.logits[0, -kept:].float().log_softmax(1)  # type: ignore[no-any-return]
+        logits, _ = running.continued(self.network, copy.deepcopy(self.cache), input_ids=ids[None], logits_to_keep=kept)
+        return logits[0, -kept:].float().log_softmax(1)
 
 
 class BranchingReader(Reader):
@@ -95,11 +95,11 @@ class BranchingReader(Reader):
         if self.network.config._attn_implementation != "sdpa":
             mask = (~mask).to(self.network.dtype) * torch.finfo(self.network.dtype).min
         wanted = (step[:, 0] >= width - kept).nonzero()[:, 0]
-        out = self.network(
-            input_ids=ids.reshape(1, -1), position_ids=positions, attention_mask=mask[None, None], cache=self.cache,
-            use_cache=True, logits_to_keep=wanted,
+        logits, _ = running.continued(
+            self.network, self.cache, input_ids=ids.reshape(1, -1), position_ids=positions,
+            attention_mask=mask[None, None], logits_to_keep=wanted,
         )  # fmt: skip
-        return out.logits[0].float().log_softmax(1).view(rows, kept, -1)  # type: ignore[no-any-return]
+        return logits[0].float().log_softmax(1).view(rows, kept, -1)
 
 
 def reader_for(network: Any, cache: Any, counts_slots: bool) -> Reader:

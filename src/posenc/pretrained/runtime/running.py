@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from inspect import signature
 from logging import CRITICAL
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -185,6 +186,18 @@ def read_in_chunks(network: Any, ids: Tensor, first: int = 0) -> Iterator[Chunk]
         end = min(start + CHUNK, len(ids))
         wanted = max(end - max(start, first), 0)
         with torch.inference_mode():
-            out = network(input_ids=ids[None, start:end], use_cache=True, logits_to_keep=max(wanted, 1), cache=cache)
-        cache = out.cache
-        yield Chunk(end - start, end, out.logits[0, :wanted], cache)
+            logits, cache = continued(network, cache, input_ids=ids[None, start:end], logits_to_keep=max(wanted, 1))
+        yield Chunk(end - start, end, logits[0, :wanted], cache)
+
+
+def continued(network: Any, cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
+    """The logits of tokens that follow those in `cache`, and the cache with them."""
+    name = cache_name(network)
+    out = network(**inputs, **{name: cache}, use_cache=True)
+    return out.logits, getattr(out, name)
+
+
+def cache_name(network: Any) -> str:
+    """transformers has renamed the argument, and a model passes over a name that it does not know."""
+    takes = signature(network.forward).parameters
+    return next((name for name in ("past_key_values", "cache_params") if name in takes), "cache")
