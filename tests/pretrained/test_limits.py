@@ -129,3 +129,13 @@ def test_a_router_of_transformers_names_them(library, source, tmp_path):
     library.SentenceTransformer(modules=[router]).save(str(tmp_path / "saved"), create_model_card=False)
     with pytest.raises(FileNotFoundError, match="give subfolder= one of document_0_Transformer, query_0_Transformer$"):
         Checkpoint(tmp_path / "saved")
+
+
+def test_sentence_transformers_takes_the_new_length_of_a_dynamic_rule_without_a_config_of_its_own(source, out):
+    from sentence_transformers import SentenceTransformer
+
+    tiny.save(source, "modernbert")
+    SentenceTransformer(str(source), device="cpu").save(str(source))
+    (source / "sentence_bert_config.json").unlink()
+    extend(source, out, length=64, method="dynamic")
+    assert SentenceTransformer(str(out), device="cpu").max_seq_length == 64

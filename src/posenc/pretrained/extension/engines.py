@@ -212,11 +212,13 @@ def _judge(engine: str, model_type: str, config: Mapping[str, Any], length: int)
             return None, "its table for several axes was not checked past YaRN's own length"
         if rows < length:
             return False, f"reads past its table of {rows:,} positions"
-    if kind == "longrope" and engine == "vllm":
-        return True, f"needs --max-model-len {length}"
-    if kind == "longrope" and engine in ("llama.cpp", "mlx-lm") and rule["short_factor"] != rule["long_factor"]:
-        return True, "gives short inputs the long factors too"
-    return True, ""
+    cautions = {
+        f"needs --max-model-len {length}": kind == "longrope" and engine == "vllm",
+        "gives short inputs the long factors too": engine in ("vllm", "llama.cpp", "mlx-lm")
+        and rule.get("short_factor") != rule.get("long_factor"),
+        "runs it without torch.compile": kind == "dynamic" and engine == "vllm",
+    }
+    return True, ", and ".join(caution for caution, applies in cautions.items() if applies)
 
 
 def _rule(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from posenc.pretrained.extension import engines
 from posenc.pretrained.extension.defaults import COSTS, NoDefaultError, default_method
 from posenc.pretrained.extension.engines import Verdict
 from posenc.pretrained.runtime.loading import check_recorded
-from posenc.pretrained.source import capping, record
+from posenc.pretrained.source import capping, limits, record
 from posenc.pretrained.source.checkpoint import Checkpoint
 
 _CHUNKING = "embedding chunks of the old length, and taking their mean or the best, retrieves at least as well"
@@ -124,6 +124,8 @@ def _check_length(model: Model, source: Checkpoint, request: Request, replace_sc
 def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
     if model.text_parts and method != capping.REROPE:
         yield COSTS[method]
+    if method == "dynamic" and not model.main.causal and not limits.sentence_modules(source):
+        yield "without a modules.json, sentence-transformers cuts text at the old length until max_seq_length is set"
     if method == REPEAT:
         yield _CHUNKING
     if (old := record.summary(source.config)) and old != method:
@@ -135,4 +137,4 @@ def _notes(model: Model, source: Checkpoint, method: str) -> Iterator[str]:
     if source.config.get("auto_map"):
         yield "auto_map is dropped from the config, since the code that it names is not copied"
     if source.cached_only:
-        yield "the hub was out of reach, so only the files in its cache were copied"
+        yield "the hub did not answer, so only the files in its cache were copied"

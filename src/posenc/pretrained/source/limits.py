@@ -56,6 +56,8 @@ def with_length(checkpoint: Checkpoint, old: int | None, new: int) -> Files:
     """The new content of each file that would still cut text short of `new`. A higher limit stays."""
     _check_modules(checkpoint)
     files = {file: checkpoint.read_json(file) for file in _TEXT_LIMITS if file in checkpoint.files}
+    if "Transformer" in sentence_modules(checkpoint) and not files.keys() & _SENTENCE_CONFIGS:
+        files[_SENTENCE_CONFIGS[0]] = {}  # or it cuts at max_position_embeddings, which a dynamic rule leaves as it was
     for file, content in files.items():
         keys = [*_TEXT_LIMITS[file], "max_len", "max_length"]
         if file != _PYLATE_CONFIG or not _pads_queries(content):
