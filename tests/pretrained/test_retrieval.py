@@ -198,6 +198,18 @@ def test_the_best_method_is_recommended_and_written(folder, copying, tmp_path):
     assert len(plots.evaluation(done.evaluation).axes) == 2
 
 
+def test_a_method_that_is_clearly_behind_is_dropped_and_the_advice_stays(folder, copying, monkeypatch):
+    def run():
+        return evaluate(folder, " ".join([TEXT] * 5), length=LONG, methods=["yarn", "rerope"], samples=10)
+
+    found = run()
+    asked = {score.method: score.retrieval.overall.asked for score in found.scores}
+    assert asked["rerope"] == asked["sliding window"] == 40 > asked["yarn"] == asked["unchanged"]
+    assert found.notes == ["dropped before the last sample of needles, being clearly behind: yarn, unchanged"]
+    monkeypatch.setattr("posenc.pretrained.evaluation.scoring.is_clearly_behind", lambda *_: False)
+    assert run().recommendation == found.recommendation
+
+
 def test_the_command_ends_with_one_that_applies_its_advice(folder, copying, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "book.txt").write_text(" ".join([TEXT] * 3), encoding="utf-8")

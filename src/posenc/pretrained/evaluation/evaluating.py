@@ -173,7 +173,11 @@ def evaluate(
     runs: dict[str, _Run] = {}
     probe = None
     unchanged = Change(record.without(checkpoint.config))
-    for method, change in {UNCHANGED: unchanged, **changes}.items():
+    rivals: list[list[bool]] = []
+    dropped: list[str] = []
+    # Those that usually find most go first, so that the others can be dropped early.
+    in_order = sorted(changes.items(), key=lambda item: item[0] not in capping.METHODS)
+    for method, change in (*in_order, (UNCHANGED, unchanged)):
         scorer = Scorer(folder, change, top, device, precision, clock)
         try:
             scorer.cap()
@@ -184,7 +188,12 @@ def evaluate(
             continue
         long = scorer.losses(method, texts, reach if method == UNCHANGED else length)
         short = scorer.losses(f"{method}, short", texts, inside) if scorer.by_length else long[:inside]
-        runs[method] = _Run(long, short, scorer.retrieval(method, far, ranges) if far and len(long) == length else None)
+        retrieval = scorer.retrieval(method, far, ranges, rivals) if far and len(long) == length else None
+        runs[method] = _Run(long, short, retrieval)
+        if retrieval is not None and retrieval.overall.asked == sum(len(each.needles) for each in far):
+            rivals.append(retrieval.outcomes)
+        elif retrieval is not None:
+            dropped.append(method)
         if method == UNCHANGED:
             slid = torch.cat((short, *scorer.sliding(SLIDING, texts, inside, length, begins)))
             cut = [replace(each, ids=tail(each.ids, inside - needles.WORDS, begins)) for each in far]
@@ -199,6 +208,8 @@ def evaluate(
 
     steps = _ranges(length, _CURVE_POINTS)
     scores = _scores(runs, inside, length, ranges, steps)
+    if dropped:
+        notes.append(f"dropped before the last sample of needles, being clearly behind: {', '.join(dropped)}")
     if length <= original:
         notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
     if any(run.long.isnan().any() for run in runs.values()):
@@ -253,7 +264,7 @@ def _scores(
         )
         for method, (long, short, retrieval) in runs.items()
     ]
-    return sorted(scores, key=_loss_beyond)
+    return sorted(scores, key=lambda score: (_loss_beyond(score), score.method not in (UNCHANGED, SLIDING)))
 
 
 def _loss_beyond(score: Score) -> float:

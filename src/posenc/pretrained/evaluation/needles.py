@@ -50,7 +50,8 @@ class Retrieval:
     Attributes:
         by_distance: among the needles whose distance from the question is in each of `Evaluation.buckets`.
         control: among needles that were never planted. It should stay at chance.
-        outcomes: for each needle of each sample, whether it was found. Every method gets the same needles.
+        outcomes: for each needle of each sample, whether it was found. Every method gets the same needles, and one
+            that falls clearly behind another is not given the later samples.
     """
 
     overall: Rate

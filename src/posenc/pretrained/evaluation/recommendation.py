@@ -1,12 +1,13 @@
 """From the needles that each method found to advice that claims no more than they show."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from posenc.pretrained.evaluation.needles import Probe, Retrieval
 
 _LEVEL = 0.05  # the chance of so large a lead between equal methods, below which it counts
+_CLEAR = 0.001  # the same, for giving up on a method before all its needles are asked
 _COSTLY = 0.1  # nats per token over the baseline's loss
 
 
@@ -17,8 +18,8 @@ class Recommendation:
     Attributes:
         method: the one to give `extend`; None where none is shown to be better than not extending.
         summary: why, in a sentence or two.
-        ranking: the methods of `extend` that were tried, from the most needles to the fewest, or where the model
-            cannot retrieve, from the lowest loss to the highest.
+        ranking: the methods of `extend` that were tried, from the most needles to the fewest and then those that
+            were dropped; or where the model cannot retrieve, from the lowest loss to the highest.
         replaces_scaling: whether `method` takes the place of a rule that the model has, which `extend` must be told.
     """
 
@@ -40,7 +41,7 @@ def recommend(
             "which chance explains. Only the loss can rank the methods."
         )
         return Recommendation(None, summary, by_loss)
-    ranking = sorted(by_loss, key=lambda name: -found[name].overall.found)
+    ranking = sorted(by_loss, key=lambda name: (-found[name].overall.asked, -found[name].overall.found))
     if not ranking:
         return Recommendation(None, "No method of extending the model was tried.", ranking)
 
@@ -48,24 +49,30 @@ def recommend(
         return f"{found[name].overall.found} of {found[name].overall.asked}"
 
     best = ranking[0]
-    rival = max((name for name in baselines if name in found), key=lambda name: found[name].overall.found)
+    rival = max((name for name in baselines if name in found), key=lambda name: found[name].overall.rate or 0)
     named = f"the {rival}" if rival == baselines[0] else f"the {rival} model"
     counts = f"{best} finds {count(best)} needles, and {named} {count(rival)}"
-    if _leads(found[rival], found[best]):
+    if _leads(found[rival].outcomes, found[best].outcomes):
         return Recommendation(None, f"Do not extend this way: {counts}.", ranking)
-    if not _leads(found[best], found[rival]):
+    if not _leads(found[best].outcomes, found[rival].outcomes):
         return Recommendation(None, f"The methods cannot be told apart: {counts}. More samples may decide.", ranking)
     summary = f"Use {best}: {counts.replace(best, 'it', 1)}."
-    if level := [name for name in ranking[1:] if not _leads(found[best], found[name])]:
+    others = [name for name in ranking[1:] if found[name].overall.asked == found[best].overall.asked]
+    if level := [name for name in others if not _leads(found[best].outcomes, found[name].outcomes)]:
         summary += f" These samples cannot tell it from {' or '.join(level)}."
     if (cost := losses[best] - losses[baselines[0]]) > _COSTLY:
         summary += f" Its loss is {cost:.2f} above that of the {baselines[0]}."
     return Recommendation(best, summary, ranking)
 
 
-def _leads(one: Retrieval, other: Retrieval) -> bool:
-    """By a two-sided sign test on the needles that only one of them found."""
-    pairs = list(zip(one.outcomes, other.outcomes, strict=True))
+def is_clearly_behind(outcomes: Sequence[bool], others: Iterable[Sequence[bool]]) -> bool:
+    """Whether a method has done so much worse than another on the needles so far that it will not be recommended."""
+    return any(_leads(other, outcomes, _CLEAR) for other in others)
+
+
+def _leads(one: Sequence[bool], other: Sequence[bool], level: float = _LEVEL) -> bool:
+    """By a two-sided sign test on the needles that both were asked for, and only one found."""
+    pairs = list(zip(one, other, strict=False))
     wins, losses = pairs.count((True, False)), pairs.count((False, True))
     tail = sum(math.comb(wins + losses, count) for count in range(losses + 1))
-    return 2 * tail / (1 << (wins + losses)) < _LEVEL
+    return 2 * tail / (1 << (wins + losses)) < level

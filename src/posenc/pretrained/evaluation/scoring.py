@@ -13,6 +13,7 @@ from posenc.pretrained.describe.description import describe
 from posenc.pretrained.describe.readers import Change
 from posenc.pretrained.evaluation import needles, questions, samples
 from posenc.pretrained.evaluation.needles import Haystack, Retrieval
+from posenc.pretrained.evaluation.recommendation import is_clearly_behind
 from posenc.pretrained.runtime import running
 from posenc.pretrained.runtime.patching import patch
 from posenc.pretrained.source import record
@@ -84,12 +85,22 @@ class Scorer:
             windows = [samples.tail(ids[: end + 1], window + 1, begins) for ids in texts]
             yield torch.stack([self._losses(ids, window - (end - first)) for ids in windows]).mean(0)
 
-    def retrieval(self, task: str, haystacks: Sequence[Haystack], buckets: Sequence[tuple[int, int]]) -> Retrieval:
+    def retrieval(
+        self,
+        task: str,
+        haystacks: Sequence[Haystack],
+        buckets: Sequence[tuple[int, int]],
+        rivals: Sequence[Sequence[bool]] = (),
+    ) -> Retrieval:
+        """It stops after the sample in which it falls clearly behind the outcomes of one of the `rivals`."""
         count = len(haystacks[0].needles)
         self.clock.start(f"{task}, needles", sum(tokens_to_search(len(each.ids), count) for each in haystacks))
         found: list[bool] = []
         controls: list[bool] = []
         for haystack in haystacks:
+            if is_clearly_behind(found, rivals):
+                self.clock.advance(tokens_to_search(len(haystack.ids), count))
+                continue
             self._scale_for(len(haystack.ids) + needles.WORDS)
             for chunk in running.read_in_chunks(self.network, haystack.ids, len(haystack.ids)):
                 self.clock.advance(chunk.tokens)
@@ -98,7 +109,7 @@ class Scorer:
             controls += questions.found(reader, haystack.controls)
             self.clock.advance(tokens_to_search(0, count))
             del reader, chunk  # before the next cache is filled
-        return needles.summarize(haystacks, found, controls, buckets)
+        return needles.summarize(haystacks[: len(found) // count], found, controls, buckets)
 
     def _losses(self, ids: Tensor, first: int) -> Tensor:
         self._scale_for(len(ids) - 1)
