@@ -261,7 +261,7 @@ def test_the_commands_read_it_and_run_none_of_its_code(folder, tmp_path):
     (folder / "modeling_posenc.py").write_text("raise SystemExit('ran')")
     found = inspect(folder)
     assert (found.model_type, found.parts[0].length, found.warnings) == ("llama", LONG, [])
-    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=8, trained_length=16, capped_from=16)
+    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=10, capped_from=16, far_temperature=0.4)
     encodings = eval(found.parts[0].python), load(folder), from_config(tiny.read(folder))
     assert set(map(repr, encodings)) == {repr(expected)}
     measured = evaluate(folder, tiny.TEXT, length=LONG, methods=["rerope"], samples=0)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import posenc
 from posenc.pretrained import extend, from_config, load_model, patch, unpatch
+from posenc.pretrained.runtime import running
 from tests.pretrained import tiny
 
 METHODS = ["rerope", "self-extend", "window"]
@@ -19,9 +20,13 @@ UNSCALED = {"gpt_oss": {"rope_parameters": {"rope_type": "default", "rope_theta"
 ORIGINAL = "original_max_position_embeddings"
 
 
-def run(model, ids, **options):
+def run(model, ids, cache=None, **options):
     with torch.no_grad():
-        return model(input_ids=ids, **options).logits
+        return model(input_ids=ids, **{running.cache_name(model): cache}, **options).logits
+
+
+#: ReRoPE as Su gave it, which plain calls of the model can express.
+PUBLISHED = {"window": 8, "far_temperature": 1.0, "log_scale": True}
 
 
 def by_definition(model, method, ids):
@@ -56,7 +61,35 @@ def test_logits_are_those_of_the_definition(model_type, implementation, method):
     model.set_attn_implementation(implementation)
     expected = by_definition(model, method, ids)
     assert (run(model, ids) - expected).abs().max() > 0.05
-    assert_close(run(patch(model, method=method, length=LONG), ids), expected, atol=1e-4, rtol=0)
+    patch(model, method=method, length=LONG, **PUBLISHED if method == "rerope" else {})
+    assert_close(run(model, ids), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "implementation", "changes"),
+    [
+        ("llama", "sdpa", {}),
+        ("llama", "eager", {}),
+        ("gemma2", "eager", {"layer_types": ["full_attention"], "attn_logit_softcapping": 0.3}),
+    ],
+)
+def test_by_default_far_keys_stand_at_five_eighths_and_are_cooled(model_type, implementation, changes):
+    """The last query's weights at a temperature follow from the model's own, at the same distances."""
+    model = tiny.build(model_type, num_hidden_layers=1, attn_implementation="eager", **changes)
+    attention, ids, seen = model.model.layers[0].self_attn, tiny.ids(LONG), {}
+    attention.v_proj.register_forward_hook(lambda _, args, out: seen.update(values=out[0]))
+    attention.o_proj.register_forward_pre_hook(lambda _, args: seen.update(out=args[0][0, -1]))
+    distances = torch.arange(LONG).flip(0).clamp(max=10)
+    with torch.no_grad():
+        given = {"position_ids": (10 - distances)[None], "attention_mask": torch.ones_like(ids)}
+        weights = model(ids, output_attentions=True, **given).attentions[0][0, :, -1]
+    plain, powers = seen["out"], weights[:, :-10] ** (1 / 0.4)
+    weights[:, :-10] = powers * powers.sum(1, keepdim=True) ** (0.4 - 1)
+    expected = (weights / weights.sum(1, keepdim=True) @ seen["values"]).flatten()
+    assert (expected - plain).abs().max() > 0.05
+    model.set_attn_implementation(implementation)
+    run(patch(model, method="rerope"), ids)
+    assert_close(seen["out"], expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", CAUSAL)
@@ -72,8 +105,8 @@ def test_one_instance_changes_and_only_past_the_trained_length(model_type, metho
     if model_type != "gptj":  # whose table ends there
         assert (whole - run(other, ids))[:, tiny.LENGTH :].abs().max() > 1e-3
     with torch.no_grad():
-        cache = model(input_ids=ids[:, :6], use_cache=True).cache
-    steps = [run(model, part, cache=cache) for part in ids[:, 6:].split([9, 9, 1, 15], 1)]
+        _, cache = running.continued(model, None, input_ids=ids[:, :6])
+    steps = [run(model, part, cache) for part in ids[:, 6:].split([9, 9, 1, 15], 1)]
     assert_close(torch.cat(steps, 1), whole[:, 6:], atol=1e-4, rtol=0)
     assert (other.config.to_dict(), list(model.state_dict())) == (config, keys)
     assert torch.equal(run(other, ids[:, : tiny.LENGTH]), before)
@@ -109,11 +142,11 @@ def test_a_short_input_in_a_long_padded_batch_or_cache_takes_the_models_own_path
     assert torch.equal(run(model, ids, **options), run(source, ids, **options))
     caches = [transformers.StaticCache(each.config, max_cache_len=LONG) for each in (model, source)]
     for part in ids[:, :12].split([9, 1, 2], 1):
-        assert torch.equal(run(model, part, cache=caches[0]), run(source, part, cache=caches[1]))
+        assert torch.equal(run(model, part, caches[0]), run(source, part, caches[1]))
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize(("options", "most"), [({"method": "self-extend", "length": 18}, 28), ({"leak": 2}, 24)])
+@pytest.mark.parametrize(("options", "most"), [({"method": "self-extend", "length": 18}, 28), ({"leak": 2}, 22)])
 def test_input_past_what_the_settings_cover_is_refused(implementation, options, most):
     model = patch(tiny.build("llama", attn_implementation=implementation), **{"method": "rerope"} | options)
     assert run(model, tiny.ids(most)).isfinite().all()
@@ -215,7 +248,7 @@ def test_refusals(model_type, changes, options, message):
 def test_the_report_builds_the_encoding_and_another_method_replaces_the_record(tmp_path):
     tiny.save(tmp_path / "source", "llama")
     done = extend(tmp_path / "source", tmp_path / "a", length=LONG, method="rerope", check=False)
-    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=8, trained_length=16, capped_from=16)
+    expected = posenc.ReRoPE(from_config(tiny.raw("llama")), window=10, capped_from=16, far_temperature=0.4)
     assert repr(eval(done.encodings[""])) == repr(expected)
     again = extend(tmp_path / "a", tmp_path / "b", length=LONG, method="yarn", check=False)
     assert "yarn replaces the rerope that the source records" in again.notes

@@ -98,7 +98,7 @@ class Capped:
 
     def _by_own_function(
         self,
-        run: Function,
+        run: partial[tuple[Tensor, Any]],
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -128,11 +128,28 @@ class Capped:
             allowed = torch.cat((sides[0][..., near], sides[1][..., far]), 3)
             added = q.new_zeros(()) if bias is None else bias[:, :, some][..., used]
             added = torch.where(allowed, added, torch.finfo(q.dtype).min)
+            if (temperature := self.method.far_temperature or 1) != 1 and far.any():
+                seen = added[..., -far_k.shape[2] :]
+                change = _cooling(q[:, :, some, width:], far_k, seen, temperature, run.keywords)
+                added = torch.where(allowed, added + pad(change, (len(used) - far_k.shape[2], 0)).to(q.dtype), added)
             outs.append(run(q[:, :, some], keys, v[:, :, used], added)[0])
         return torch.cat(outs, 1)
 
     def _moved(self, x: Tensor, positions: Tensor, side: int) -> Tensor:
         return x if self.encoding is None else self.encoding.moved(x, positions, side)
+
+
+def _cooling(q: Tensor, k: Tensor, bias: Tensor, temperature: float, options: dict[str, Any]) -> Tensor:
+    """What takes the model's own scores of the far keys to those of `functional.Far` at this temperature."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(wide) @ k.to(wide).repeat_interleave(q.shape[1] // k.shape[1], 1).mT * options["scaling"]
+    if cap := options.get("softcap"):
+        scores = cap * (scores / cap).tanh()
+    is_seen = bias > _HIDDEN
+    scores = scores + bias.masked_fill(~is_seen, 0)
+    cooled = (scores / temperature).masked_fill(~is_seen, torch.finfo(wide).min)
+    change: Tensor = cooled - (1 - temperature) * cooled.logsumexp(3, keepdim=True) - scores
+    return change.masked_fill(~is_seen, 0)
 
 
 def _check_options(options: dict[str, Any], q_positions: Tensor | None) -> None:

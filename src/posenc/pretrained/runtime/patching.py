@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from posenc import RotaryBase, checks
+from posenc import RotaryBase, _extras, checks
 from posenc.pretrained.describe import families
 from posenc.pretrained.describe.description import Tower, own_tower
 from posenc.pretrained.runtime import capped_layers, rotation, saving
@@ -30,6 +30,8 @@ def patch(
     leak: float | None = None,
     capped_from: int | None = None,
     sinks: int | None = None,
+    far_temperature: float | None = None,
+    log_scale: bool | None = None,
 ) -> Network:
     """Give a loaded rotary model exact angles, or a `method` for longer input, and return it. `unpatch` undoes this.
 
@@ -46,10 +48,12 @@ def patch(
         method: `"rerope"`, `"self-extend"` or `"window"`, for a causal model. Input no longer than the trained length,
             or for Self-Extend than its window, takes the model's own path.
         trained_length: by default the length that the config provides for.
-        window: by default a half, a quarter or the whole of that, in the order of the methods.
+        window: by default five eighths, a quarter or the whole of that, in the order of the methods.
         group: for `SelfExtend`; by default one that keeps `length` well within the trained distances.
         leak: for `ReRoPE`, and so is `capped_from`, which by default is the trained length.
         sinks: how many first tokens stay in view of the sliding window, at the distance of its edge; by default 4.
+        far_temperature: for `ReRoPE`; by default 0.4.
+        log_scale: whether ReRoPE scales later queries by the log of their position; by default it does not.
 
     Examples:
         >>> import torch
@@ -59,9 +63,10 @@ def patch(
         >>> torch.allclose(patch(model)(ids)[0], unpatch(model)(ids)[0], atol=1e-5)
         True
     """
+    _extras.require("transformers")
     length = None if length is None else checks.integer("length", length, 1)
     settings: dict[str, Any] = {"trained_length": trained_length, "window": window, "group": group, "leak": leak}
-    settings |= {"capped_from": capped_from, "sinks": sinks}
+    settings |= {"capped_from": capped_from, "sinks": sinks, "far_temperature": far_temperature, "log_scale": log_scale}
     if method is None and (given := [name for name, value in settings.items() if value is not None]):
         raise ValueError(f"{given[0]} is a setting of a method; pass method='rerope', 'self-extend' or 'window'")
     capping = None if method is None else Capping(method, length, **settings)

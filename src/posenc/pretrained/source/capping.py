@@ -8,8 +8,12 @@ from posenc import CappedRotary, Encoding, ReRoPE, Rotary, RotaryBase, SelfExten
 
 REROPE, SELF_EXTEND, WINDOW = METHODS = ("rerope", "self-extend", "window")
 SINKS = 4
+#: The window as a share of the trained length. That of ReRoPE and its temperature did best in docs/long-context.md.
+_WINDOWS = {REROPE: 5 / 8, SELF_EXTEND: 1 / 4, WINDOW: 1}
+FAR_TEMPERATURE = 0.4
 _LEAST = {"length": 1, "trained_length": 2, "window": 1, "group": 1, "capped_from": 0, "sinks": 0}
-_OWNERS = {"group": SELF_EXTEND, "leak": REROPE, "capped_from": REROPE, "sinks": WINDOW}
+_OWNERS = {"group": SELF_EXTEND, "sinks": WINDOW}
+_OWNERS |= dict.fromkeys(("leak", "capped_from", "far_temperature", "log_scale"), REROPE)
 
 
 class OnlyWindowsError(ValueError):
@@ -28,6 +32,8 @@ class Capping:
     leak: float | None = None
     capped_from: int | None = None
     sinks: int | None = None
+    far_temperature: float | None = None
+    log_scale: bool | None = None
 
     def __post_init__(self) -> None:
         checks.choice("method", self.method, METHODS)
@@ -36,6 +42,10 @@ class Capping:
                 vars(self)[name] = checks.integer(name, getattr(self, name), least)
         if self.leak is not None:
             vars(self)["leak"] = checks.number("leak", self.leak, least=1)
+        if self.far_temperature is not None:
+            vars(self)["far_temperature"] = checks.number("far_temperature", self.far_temperature, above=0)
+        if self.log_scale is not None:
+            checks.flag("log_scale", self.log_scale)
         for name, method in _OWNERS.items():
             if getattr(self, name) is not None and self.method != method:
                 raise ValueError(f"{name} belongs to {method}, and {self.method} has none; leave it out")
@@ -43,12 +53,13 @@ class Capping:
     def completed(self, own_length: int) -> "Capping":
         """With the defaults for a model whose config provides for `own_length` tokens."""
         trained = self.trained_length or own_length
-        window = self.window or max(trained // {REROPE: 2, SELF_EXTEND: 4, WINDOW: 1}[self.method], 1)
+        window = self.window or max(int(trained * _WINDOWS[self.method]), 1)
         if window > trained:
             raise ValueError(f"window={window} is over the {trained:,} tokens that the model was trained at; lower it")
         done = replace(self, trained_length=trained, window=window)
-        if self.method == REROPE and self.capped_from is None:
-            done = replace(done, capped_from=trained)
+        if self.method == REROPE:
+            defaults: dict[str, Any] = {"capped_from": trained, "far_temperature": FAR_TEMPERATURE, "log_scale": False}
+            done = Capping(**defaults | done.settings())
         elif self.method == WINDOW and self.sinks is None:
             done = replace(done, sinks=SINKS)
         elif self.method == SELF_EXTEND and self.group is None:
@@ -84,8 +95,8 @@ class Capping:
         if self.group is not None:
             return SelfExtend(rotary, window=self.window, group=self.group, max_length=self.max_length)
         return ReRoPE(
-            rotary, window=self.window, leak=self.leak, trained_length=self.trained_length,
-            capped_from=self.capped_from or 0, max_length=self.max_length,
+            rotary, window=self.window, leak=self.leak, trained_length=self.trained_length if self.log_scale else None,
+            capped_from=self.capped_from or 0, max_length=self.max_length, far_temperature=self.far_temperature or 1.0,
         )  # fmt: skip
 
     def around(self, encoding: Encoding) -> CappedRotary | None:

@@ -40,8 +40,11 @@ _SEAL = {
 }
 #: In place of hidden_size. A model's own class ignores the keys above, but needs that one, and its error shows this.
 _ADVICE = "load this model with posenc.pretrained.load_model, or with AutoModelForCausalLM and trust_remote_code=True"
-#: Records of release 0.2.0 lack these settings.
-_EARLIER = {REROPE: {"capped_from": 0}, WINDOW: {"sinks": 0}}
+#: What a record means where it lacks a setting, as those of release 0.2.0 do.
+_EARLIER: dict[str, dict[str, Any]] = {
+    REROPE: {"capped_from": 0, "far_temperature": 1.0, "log_scale": True},
+    WINDOW: {"sinks": 0},
+}
 
 
 def of(method: Capping | None, rule: scaling.Scaling | None = None, length: int | None = None) -> dict[str, Any]:
