@@ -1,4 +1,4 @@
-"""One column of the table in docs/long-context.md: `evaluate`'s needles and losses, with no method dropped early.
+"""One column of the table in docs/pretrained.md: `evaluate`'s needles and losses, with no method dropped early.
 
 python -m tools.long_context MODEL TEXT --length N [--samples 3] [--loss] [ROW ...]
 """

@@ -219,6 +219,14 @@ def test_load_model_uses_the_token_and_the_cache_that_it_is_given(hub, remote, t
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.parametrize("failure", [(404, {}), (403, {}), (503, {}), (429, {"Retry-After": 50})])
+def test_a_model_in_the_cache_is_served_without_a_long_wait(hub, remote, waits, failure):
+    Checkpoint("owner/model").fetch()
+    hub.failures["api"] = failure
+    assert torch.equal(load("owner/model").weight, table(remote))
+    assert sum(waits) <= 1
+
+
 def test_a_cache_that_lacks_a_file_names_why_the_hub_did_not_serve_it(hub):
     load("owner/model")
     hub.failures["api"] = 401, EXPIRED

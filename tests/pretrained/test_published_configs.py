@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from posenc.pretrained import extend, from_config, inspect, load_model, patch
 from posenc.pretrained.describe.description import describe
 from tests.pretrained import tiny
+from tools.families.subject import Subject
 
 ORIGINAL = "original_max_position_embeddings"
 MIMO = {"model_type": "mimo_v2_flash", "rope_theta": 5e6, "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334}
@@ -90,6 +91,25 @@ def test_an_indexer_that_only_some_configs_have(changes, widths):
 )
 def test_layers_that_rotate_only_under_some_settings(config, rotates):
     assert {name: part.scheme == "rotary" for name, part in describe(config).parts.items()} == rotates
+
+
+def test_a_hybrid_that_does_not_rotate_is_extended_by_its_limit_alone(source, out):
+    subject = Subject.of({"model_type": "olmo_hybrid"})
+    subject.changed(rope_parameters={"rope_theta": None}, max_position_embeddings=16).model.save_pretrained(source)
+    done = extend(source, out, length=64)
+    assert (done.method, done.before, done.difference.largest) == ("extrapolate", 16, 0)
+    assert tiny.read(out) == tiny.read(source) | {"max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize("model_type", ["audioflamingo3", "glmasr", "granite_speech"])
+def test_the_text_model_is_the_default_beside_an_audio_encoder(model_type):
+    assert repr(from_config({"model_type": model_type})) == "Rotary(head_dim=128)"
+
+
+def test_a_models_own_encoding_can_be_named_beside_that_of_its_tower():
+    with pytest.raises(ValueError, match="pass part='main' or part='vision'"):
+        from_config({"model_type": "git"})
+    assert from_config({"model_type": "git"}, part="main").max_length == 1024
 
 
 def test_what_has_no_encoding_is_named():

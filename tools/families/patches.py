@@ -22,9 +22,9 @@ def derive(subject: Subject) -> Row | None:
     else:
         return None
     if row.get("coordinates") == "grid" and (block := block_of(subject)):
-        row |= {"coordinates": "in_blocks", "argument": block}
+        row |= {"coordinates": "in_blocks", "block": block}
     elif row.get("coordinates") == "dinov3":
-        row["argument"] = subject.key("num_register_tokens")
+        row["registers"] = subject.key("num_register_tokens")
     # Its own module must be seen to follow each key that we read.
     row["base_keys"] = [
         key

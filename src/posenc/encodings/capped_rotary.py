@@ -124,14 +124,14 @@ class ReRoPE(CappedRotary):
 
     Args:
         rotary: the encoding that the model was trained with.
-        window: half of the trained length works well.
+        window: five eighths of the trained length works well.
         leak: beyond the window, count one position for every `leak` tokens, in place of none.
         trained_length: past it, `rotate` also multiplies the query at `i` by `ln(i + 1) / ln(trained_length)`, so that
             attention stays as sharp among more keys.
         capped_from: queries before this position rotate plainly. At the trained length, shorter input is unchanged.
         max_length: refuse longer input. With a `leak`, distances still grow, and in the end pass the trained ones.
         far_temperature: below 1, the best of the far keys take weight from the rest, and the rest take less from the
-            near keys; see `functional.Far`. Without fine-tuning, 0.5 retrieves better than `trained_length` does.
+            near keys; see `functional.Far`. Without fine-tuning, 0.4 retrieves better than `trained_length` does.
 
     Examples:
         >>> import posenc

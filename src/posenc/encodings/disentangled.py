@@ -96,8 +96,12 @@ class Disentangled(Encoding):
             raise TypeError("from_modules takes modules: an nn.Embedding, at least one nn.Linear, and any norm")
         rows, dim = embeddings.weight.shape
         head_dim = next(iter(projections.values())).out_features // checks.width("num_heads", num_heads)
+        terms = [term for term, x in zip(TERMS, (key_proj, query_proj), strict=True) if x is not None]
         with torch.device("meta"):
-            new = cls(dim, num_heads, head_dim, buckets=rows // 2, max_distance=max_distance, dropout=dropout)
+            new = cls(
+                dim, num_heads, head_dim, buckets=rows // 2, max_distance=max_distance, dropout=dropout, terms=terms,
+                norm_eps=norm.eps if isinstance(norm, nn.LayerNorm) else None,
+            )  # fmt: skip
         what = f"{cls.__name__}({new.extra_repr()})"
         checks.shape("embeddings.weight", embeddings.weight, tuple(new.embeddings.weight.shape), what)
         for name, projection in projections.items():

@@ -67,7 +67,8 @@ def inspect(
 ) -> Inspection:
     """Describe each of a model's encodings, and warn of what would mislead whoever runs it.
 
-    It reads the configs and the position tables, and builds no model. `revision` and `subfolder` are as in `load`.
+    It reads the configs and the weights of the encodings, and builds no model. `revision` and `subfolder` are as in
+    `load`.
 
     Examples:
         >>> [str(part.table) for part in inspect("openai/whisper-tiny").parts]  # doctest: +SKIP

@@ -124,7 +124,8 @@ def _filled(tower: Tower, checkpoint: Checkpoint) -> Tower:
 
 def _chosen(model: Model, part: str | None, layer_type: str | None) -> Model:
     """The model with only the parts that match."""
-    towers = [model.main] if part is None and model.family.text_first else model.towers
+    has_default = model.family.text_first or model.family.main_is_default
+    towers = [model.main] if part is None and has_default else model.towers
     if part is not None:
         matching = [_with(tower, [p for p in tower.parts if _is_named(p, tower, part)]) for tower in towers]
         towers = _left(matching, model, "part", part)
@@ -139,7 +140,12 @@ def _with(tower: Tower, parts: list[Part]) -> Tower:
 
 
 def _is_named(part: Part, tower: Tower, name: str) -> bool:
-    return bool(name) and (tower.name == name or f"{part.name}.".startswith(f"{name}."))
+    return bool(name) and (tower.name == name or f"{_label(part, tower)}.".startswith(f"{name}."))
+
+
+def _label(part: Part, tower: Tower) -> str:
+    """What selects it. A model's own encoding may have no name, beside those of its towers."""
+    return part.name or tower.name or "main"
 
 
 def _has_type(part: Part, tower: Tower, layer_type: str) -> bool:
@@ -154,9 +160,9 @@ def _left(towers: list[Tower], model: Model, option: str, value: str) -> list[To
     for reason in model.undescribed:
         if reason.startswith(f"the {value} model"):
             raise ValueError(reason)
-    names = [part.name or tower.name for tower in model.towers for part in tower.parts]
-    if option == "part" and any(names):
-        raise ValueError(f"unknown part {value!r}; choose from {', '.join(filter(None, names))}")
+    names = [_label(part, tower) for tower in model.towers for part in tower.parts]
+    if option == "part" and names != ["main"]:
+        raise ValueError(f"unknown part {value!r}; choose from {', '.join(names)}")
     choices = f", and pass part= one of {', '.join(names)}" if len(names) > 1 else ""
     raise ValueError(f"this {model.model_type} has no {option} {value!r}; leave {option} out{choices}")
 
@@ -164,8 +170,8 @@ def _left(towers: list[Tower], model: Model, option: str, value: str) -> list[To
 def _only(model: Model) -> Part:
     found, *others = [part for part in model.parts.values() if not part.is_auxiliary] or model.parts.values()
     if others:
-        names = [part.name or tower.name for tower in model.towers for part in tower.parts]
-        choices = " or ".join(f"part={name!r}" for name in names if name)
+        names = [_label(part, tower) for tower in model.towers for part in tower.parts]
+        choices = " or ".join(f"part={name!r}" for name in names)
         raise ValueError(f"{model.model_type} has several encodings; pass {choices}")
     for message in warnings_of(model.main):
         warnings.warn(message, stacklevel=3)

@@ -34,15 +34,18 @@ def unfollowed_base(config: Config, parts: Sequence[Part]) -> list[str]:
 
 
 def _concerned(key: str, config: Config, parts: Sequence[Part]) -> list[Part]:
-    """The parts that the key names; or else those which nothing more particular sets, if there are any."""
+    """The rotations that a key is about."""
     rotary = [part for part in parts if isinstance(part.reader, RotaryReader) and part.scheme != "none"]
-    rotary = [part for part in rotary if part.is_auxiliary == ("index" in key)]
+    if "index" in key:
+        return [part for part in rotary if part.is_auxiliary]
+    local = [part for part in rotary if not part.is_auxiliary and is_local(part.name)]
+    full = [part for part in rotary if not part.is_auxiliary and not is_local(part.name)]
     if _LOCAL.search(key):
-        return [part for part in rotary if is_local(part.name)]
-    if _BASE.search(key) and any(_LOCAL.search(str(other)) and _BASE.search(str(other)) for other in config):
-        rotary = [part for part in rotary if not is_local(part.name)]
-    unset = [part for part in rotary if not _sets_its_own(key, config, part)]
-    return unset or [part for part in rotary if not is_local(part.name)]
+        return local
+    has_local_twin = _BASE.search(key) and any(_LOCAL.search(str(each)) and _BASE.search(str(each)) for each in config)
+    meant = full if has_local_twin else [*full, *local]
+    # An entry of rope_parameters overrules the key. Where all have one, the key repeats that of the full layers.
+    return [part for part in meant if not _sets_its_own(key, config, part)] or full
 
 
 def _sets_its_own(key: str, config: Config, part: Part) -> bool:

@@ -10,10 +10,10 @@ import torch
 from posenc import _extras, _files, checks
 from posenc._progress import ProgressCallback, silent
 from posenc.pretrained.describe import methods
-from posenc.pretrained.describe.description import Model, describe
+from posenc.pretrained.describe.description import Model
 from posenc.pretrained.describe.inspection import python_for
 from posenc.pretrained.describe.parts import describe_checkpoint, with_weights
-from posenc.pretrained.describe.readers import Change, Request
+from posenc.pretrained.describe.readers import Request
 from posenc.pretrained.evaluation.evaluating import SAMPLES, Evaluation, evaluate
 from posenc.pretrained.extension import engines, plan, verify, write
 from posenc.pretrained.extension.engines import Verdict
@@ -169,7 +169,7 @@ def extend(
             ran, difference = verify.run(source, partial, size, trained_length, torch.device(device), report)
         if difference is not None and is_default and found.text_parts and not difference.is_rounding:
             raise ValueError(f"nothing was written, since under {method} {difference}; name a method= to allow that")
-    encodings = _encodings(found, change)
+    encodings = _encodings(found, Checkpoint(output))
     left_out = sorted(set(source.files) - {*source.standard_files(), *changed})
     return Extension(
         source.name, output, method, before, size, encodings, changed, left_out, ran, notes, source.commit, verdicts,
@@ -177,10 +177,10 @@ def extend(
     )  # fmt: skip
 
 
-def _encodings(model: Model, change: Change) -> dict[str, str]:
-    names, method = {part.name for part in model.main.parts}, record.method_in(change.config)
+def _encodings(model: Model, written: Checkpoint) -> dict[str, str]:
+    names, method = {part.name for part in model.main.parts}, record.method_in(written.config)
     return {
         part.name: python_for(part.encoding, method if part.can_cap else None)
-        for part in describe(change.config).main.parts
+        for part in with_weights(describe_checkpoint(written), written).main.parts
         if part.name in names
     }

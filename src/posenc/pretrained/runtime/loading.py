@@ -74,7 +74,7 @@ def load_model(
 
 def make_ready(network: Any, model: Model, arguments: dict[str, Any], hook: Callable[..., None] = start_afresh) -> None:
     """Patch it with these arguments, or wherever transformers alone would not run it as it was trained."""
-    if arguments or rotation.needs_patch(model.main.rotary_parts):
+    if arguments or rotation.loses_long_factors(model.main.rotary_parts):
         patch(network, **arguments)
         return
     for module in filter(is_dynamic, network.modules()):

@@ -143,6 +143,8 @@ def _refusal(model: nn.Module, capping: Capping | None) -> ValueError:
         return ValueError(f"{capping.method} needs a causal language model, but this {model_type} looks both ways")
     if any(part.unit == "pixels" and isinstance(part.encoding, RotaryBase) for tower in found for part in tower.parts):
         return ValueError(f"{model_type} rotates only the patches of images, which patch leaves as they are")
+    if any(part.scheme == "rotary" for tower in found for part in tower.parts):
+        return ValueError(f"patch cannot replace the angles of {model_type}; use from_config in code of your own")
     needs = "patch" if capping is None else capping.method
     return ValueError(f"{needs} needs a rotary model of transformers, but got {model_type or type(model).__name__}")
 

@@ -55,7 +55,7 @@ def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, cappe
     def defers_below(own: nn.Module) -> float:
         if scaling is not None or not is_settled:
             return 0
-        if needs_patch(parts):
+        if loses_long_factors(parts):
             return parts[0].trained_length or 0
         return length if parts[0].hard_limit or is_dynamic(own) else math.inf
 
@@ -65,7 +65,7 @@ def angles_for(parts: Sequence[Part], tower: Any, scaling: Scaling | None, cappe
     ]
 
 
-def needs_patch(parts: Sequence[Part]) -> bool:
+def loses_long_factors(parts: Sequence[Part]) -> bool:
     """Whether transformers alone would keep LongRoPE's short factors past the original length."""
     return any(getattr(part.reader, "short_only", False) and part.rule == "LongRoPE" for part in parts)
 
@@ -95,7 +95,7 @@ def verify(parts: Sequence[Part], tower: nn.Module) -> str | None:
         errors = (
             difference(module, rotary, reader.layer_type, reader.angles, length)
             for module in modules
-            for length in ((2,) if needs_patch([part]) else (2, part.length or 0))
+            for length in ((2,) if loses_long_factors([part]) else (2, part.length or 0))
         )
         if max(errors, default=1) > TOLERANCE:
             raise ValueError("this release of transformers computes other frequencies from the config than were meant")

@@ -8,7 +8,7 @@ from posenc import CappedRotary, Encoding, ReRoPE, Rotary, RotaryBase, SelfExten
 
 REROPE, SELF_EXTEND, WINDOW = METHODS = ("rerope", "self-extend", "window")
 SINKS = 4
-#: The window as a share of the trained length. That of ReRoPE and its temperature did best in docs/long-context.md.
+#: The window as a share of the trained length. That of ReRoPE and its temperature did best in docs/pretrained.md.
 _WINDOWS = {REROPE: 5 / 8, SELF_EXTEND: 1 / 4, WINDOW: 1}
 FAR_TEMPERATURE = 0.4
 _LEAST = {"length": 1, "trained_length": 2, "window": 1, "group": 1, "capped_from": 0, "sinks": 0}

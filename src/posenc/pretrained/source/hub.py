@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from posenc.pretrained.source import hub_errors
 
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT = 20  # seconds
+_BRIEFLY = 1  # seconds, the longest wait for the hub where its cache may serve instead
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 _LONGEST_HEADER = 100_000_000  # bytes, by the safetensors format
 Answer = TypeVar("Answer")
@@ -59,10 +61,11 @@ class Repository:
         #: Where the hub does not answer: the folder in its cache to read instead, and why.
         self.cached_folder: Path | None = None
         self.failure: OSError | None = None
+        config = self._in_cache("config.json", revision)
+        listing = partial(model_info, name, revision=revision, timeout=_TIMEOUT, token=access.token)
         try:  # list_repo_files would retry for half a minute where there is no network
-            info = self._ask(lambda: model_info(name, revision=revision, timeout=_TIMEOUT, token=access.token))
-        except (ConnectionError, PermissionError) as error:
-            config = self._in_cache("config.json", revision)
+            info = hub_errors.asked(listing, name, revision, None, _BRIEFLY if config else hub_errors.LONGEST_WAIT)
+        except OSError as error:
             if config is None:
                 raise
             self.cached_folder, self.failure = config.parent, error
@@ -134,9 +137,8 @@ class Repository:
                 if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return data
                 utils.hf_raise_for_status(response)
-                unwanted = (
-                    0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
-                )  # a mirror may send it all
+                # A mirror may send the whole file.
+                unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
                 for piece in response.iter_bytes():
                     data += piece[unwanted:]
                     unwanted = max(unwanted - len(piece), 0)
@@ -149,7 +151,7 @@ class Repository:
             raise self._damaged(file)
         return data
 
-    def _ask(self, request: Callable[[], Answer], file: str | None = None) -> Answer:
+    def _ask(self, request: Callable[[], Answer], file: str) -> Answer:
         return hub_errors.asked(request, self.name, self._revision, file)
 
     def _in_cache(self, file: str, revision: str | None) -> Path | None:
@@ -173,8 +175,8 @@ class Repository:
         with suppress(OSError):  # the cache may be read-only
             if not ref.is_file() or ref.read_text() != self.commit:
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                with _files.atomic(ref, overwrite=True) as partial:
-                    partial.write_text(self.commit)
+                with _files.atomic(ref, overwrite=True) as new:
+                    new.write_text(self.commit)
 
 
 def _progress(task: str, report: ProgressCallback) -> Any:

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 #: Seconds before each further try, unless the hub names a time.
 WAITS = (1, 2, 4)
-_LONGEST_WAIT = 60
+LONGEST_WAIT = 60
 _PASSING = (408, 429, 500, 502, 503, 504)
 _SIGN_IN = "sign in with: hf auth login"
 Answer = TypeVar("Answer")
 
 
-def asked(request: Callable[[], Answer], name: str, revision: str | None, file: str | None) -> Answer:
+def asked(
+    request: Callable[[], Answer], name: str, revision: str | None, file: str | None, longest_wait: int = LONGEST_WAIT
+) -> Answer:
     """The result of `request`, which asks for one file of a model, or with `file=None` for their list."""
     from huggingface_hub import errors
 
@@ -25,18 +27,17 @@ def asked(request: Callable[[], Answer], name: str, revision: str | None, file: 
             return request()
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            wait = _named_wait(error.response) or (waits and waits[0])
-            if status not in _PASSING or not waits or not wait or wait > _LONGEST_WAIT:
+            usual = waits.pop(0) if waits and status in _PASSING else None
+            wait = usual and (_named_wait(error.response) or usual)
+            if wait is None or wait > longest_wait:
                 raise _explained(error, name, revision, file) from None
-            waits.pop(0)
             logging.getLogger("posenc").warning("the hub answered %s; trying again in %s s", _named(status), wait)
             time.sleep(wait)
         except errors.HFValidationError:
             raise _no_model(name) from None
         except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
-            if isinstance(
-                error.__cause__, errors.HfHubHTTPError
-            ):  # a download wraps it, once it has tried again itself
+            # A download wraps the hub's answer, once it has tried again itself.
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
                 raise _explained(error.__cause__, name, revision, file) from None
             fix = "unset HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else "check the network"
             raise ConnectionError(f"cannot reach the hub to get {name}; {fix}, or name a folder") from None
@@ -52,18 +53,15 @@ def _explained(error: Any, name: str, revision: str | None, file: str | None) ->
         return PermissionError(f"{name} is gated; accept its terms on the hub, then {_SIGN_IN}")
     if isinstance(error, errors.DisabledRepoError):
         return PermissionError(f"the hub has disabled {name}; name another model, or a folder")
-    if (
-        status == HTTPStatus.NOT_FOUND
-        and revision
-        and not file
-        and not isinstance(error, errors.RepositoryNotFoundError)
-    ):
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return _no_model(name)
+    if status == HTTPStatus.NOT_FOUND and revision and not file:
         return FileNotFoundError(
             f"the hub has no {name} at revision={revision!r}; name one of its branches, tags or commits, "
             "or leave revision= out"
         )
     is_absent = status == HTTPStatus.NOT_FOUND or (status == HTTPStatus.FORBIDDEN and "/" not in name)
-    if isinstance(error, errors.RepositoryNotFoundError) or (is_absent and not file):
+    if is_absent and not file:
         return _no_model(name)
     if status == HTTPStatus.UNAUTHORIZED:
         return PermissionError(f"{answered}: the token is wrong or has expired; correct HF_TOKEN, or {_SIGN_IN}")

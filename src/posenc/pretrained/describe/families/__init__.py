@@ -42,6 +42,7 @@ class Family:
     harmless: tuple[str, ...] = ()  # keys named like those of positions, which leave `rows` as they are
     undescribed: tuple[str, ...] = ()  # position tensors and modules of its own, outside its towers
     text_first: bool = False  # its text model's parts have no prefix, and are the default
+    main_is_default: bool = False  # its text model's parts are the default, and keep their prefix
     flat_is_old: bool = False  # only transformers 4 reads its flat config
     native: bool = True  # transformers has a class for it
 

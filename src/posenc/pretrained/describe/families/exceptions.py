@@ -7,6 +7,7 @@ from typing import Any
 LIKE = {"kimi_k2": "deepseek_v3"}
 
 _LAYER_BASES = ("granite_swa", "granitemoe_swa", "muse_glimmer_text")
+_WITH_SOUND = ("audioflamingo3", "musicflamingo", "glmasr", "granite_speech", "granite_speech_plus")
 _REGISTERS = ("dinov2_with_registers", "eomt", "tipsv2_vision_model")
 _FAMILIES: dict[str, dict[str, Any]] = {
     # Keys that their original code read, and that transformers does not.
@@ -14,6 +15,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "mpt": {"switches": {"attn_config.alibi": True}, "ignores": {"attn_config.alibi_bias_max": 8}},
     # Programs call from_config on these without a part.
     **{model_type: {"text_first": True} for model_type in ("gemma3", "llava", "llava_next", "mistral3")},
+    **{model_type: {"main_is_default": True} for model_type in _WITH_SOUND},
     # Lists with an entry for each layer, which their rows read.
     **{model_type: {"switches": {}} for model_type in (*_LAYER_BASES, "molmo2_text")},
     # Their published configs are flat.

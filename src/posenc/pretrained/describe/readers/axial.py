@@ -44,7 +44,8 @@ class AxialReader(PatchRotation):
     assignment: Literal["axial", "alternating"] = "axial"
     order: tuple[int, ...] | None = None
     coordinates: str = "grid"  # the function of posenc.positions that gives them
-    argument: Key | None = None  # that function's block, or the registers among its prefix tokens
+    block: Key | None = None  # for that function
+    registers: Key | None = None  # which follow the class token among its prefix tokens
 
     def read(self, config: Config) -> list[Part]:
         rotary = MultiAxisRotary(
@@ -54,19 +55,19 @@ class AxialReader(PatchRotation):
             layout=self.layout,
             order=self.order,
         )
+        options = {"block": self.block.read(config)} if self.block else {}
+        if self.registers:
+            options["prefix_tokens"] = 1 + self.registers.read(config, 0)
         return [
             Part(
                 reader=self, name=self.name, scheme="multi-axis rotary", encoding=rotary, unit="pixels",
                 shown=("head_dim", "axes", "assignment", "base", "layout"),
-                remarks=(f"its coordinates are {coordinates_call(self.coordinates, self.argument, config)}",),
+                remarks=(f"its coordinates are {coordinates_call(self.coordinates, **options)}",),
             )
         ]  # fmt: skip
 
 
-def coordinates_call(function: str, argument: Key | None, config: Config) -> str:
+def coordinates_call(function: str, **options: int) -> str:
     """Python that gives the coordinates of an image's tokens, in the order in which the model takes them."""
-    options = ""
-    if argument is not None:
-        value = argument.read(config, 0)
-        options = f", block={value}" if function == "in_blocks" else f", prefix_tokens={1 + value}"
-    return f"posenc.positions.{function}(rows, columns{options})"
+    arguments = ", ".join(("rows", "columns", *(f"{name}={value}" for name, value in options.items())))
+    return f"posenc.positions.{function}({arguments})"

@@ -50,9 +50,12 @@ class DisentangledReader(LayerReader):
         )
 
     def tensors(self, config: Config) -> Mapping[str, str]:
-        used = ["embeddings.", *(_PROJECTIONS[term] for term in _terms(config)), *["norm."] * self._has_norm(config)]
+        used = ["embeddings.", *(_PROJECTIONS[term] for term in _terms(config))]
+        if self._has_norm(config):
+            used.append("norm.")
         found = {name: ending for name, ending in self.weights.items() if name.startswith(tuple(used))}
         if self.shared and self.shared.get(config):
+            # key_proj in place of pos_key_proj, and so for the queries
             return {name: ending.replace(".pos_", ".") for name, ending in found.items()}
         return found
 

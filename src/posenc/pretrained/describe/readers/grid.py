@@ -37,7 +37,8 @@ class GridReader(ConfigReader):
             shown += ("mode", "antialias", "align_corners")
             remarks = ("for another size of image, use .resized((rows, columns))",)
         if self.block:
-            remarks += (f"call it with the patches' coordinates, {coordinates_call('in_blocks', self.block, config)}",)
+            call = coordinates_call("in_blocks", block=self.block.read(config))
+            remarks += (f"call it with the patches' coordinates, {call}",)
         if self.suffix_tokens:
             encoding = Learned(math.prod(shape) + self.suffix_tokens, dim, device="meta")
             scheme, shown = "learned", ("max_length", "dim", "start")

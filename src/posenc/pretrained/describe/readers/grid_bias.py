@@ -68,10 +68,10 @@ class ContinuousGridBiasReader(GridBiasReader):
     def _bias(self, config: Config, place: tuple[int, ...], heads: int) -> dict[str, Any]:
         assert self.window is not None
         stage = place[0]
-        side = min(self.window.read(config), self._patches(config)[0] >> stage * self.downsamples)
-        sides = checks.sequence(
-            "pretrained_window_sizes", (self.trained_windows and self.trained_windows.get(config)) or ()
-        )
+        shrinkage = 2**stage if self.downsamples else 1
+        side = min(self.window.read(config), self._patches(config)[0] // shrinkage)
+        given = self.trained_windows.get(config) if self.trained_windows else None
+        sides = checks.sequence("pretrained_window_sizes", given or ())
         trained = sides[stage] if stage < len(sides) else 0
         with torch.device("meta"):
             bias = ContinuousGridBias((side, side), heads, trained_shape=(trained, trained))

@@ -69,7 +69,7 @@ class PlainRotaryReader(Heads):
                 change.tables[str(part.tensor)] = torch.cat((part.stored, rows))
 
     def default_method(self, part: Part) -> str:
-        """No method suits it: it has never seen longer distances, and ReRoPE cannot replace its attention."""
+        """As for any rotation. `defaults` then finds that these models cannot take it, and lists the choices."""
         return REROPE
 
 

@@ -24,7 +24,7 @@ class RotaryReader(RotarySpec):
             is_listed = name in mapping("rope_parameters", config.get("rope_parameters") or {name: None})
             return [Part(reader=self, name=name, scheme="none", encoding=Encoding())] if is_listed else []
         if self.is_optional and {**config, **(settings.entry(config, self) or {})}.get("rope_theta", self.base) is None:
-            return [Part(reader=self, name=name, scheme="none", encoding=Encoding())]
+            return [Part(reader=self, name=name, scheme="none", encoding=Encoding(), length=self.length.read(config))]
         found = settings.read(config, self)
         rotary = found.rotary
         unusual = {"sections": self.sections, "assignment": self.sections}
@@ -59,7 +59,7 @@ class RotaryReader(RotarySpec):
         if self.indexer_layers is None:
             return width
         older = mapping("sparse_attention_config", config.get("sparse_attention_config"))
-        types = config.get("layer_types")
+        types = checks.sequence("layer_types", config.get("layer_types") or ())
         has_one = self.indexer_layers in types if types else any(older.get("sparse_attention_freq") or ())
         return older.get("sparse_index_dim", width) if has_one else None
 

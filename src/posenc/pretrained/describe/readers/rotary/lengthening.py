@@ -35,7 +35,7 @@ def lengthen(parts: Sequence[Part], request: Request, change: Change) -> None:
     readings = [None if part.scheme == "none" else settings.read(config, part.reader) for part in parts]  # type: ignore[arg-type]
     raise_limit(rows[0].length, config, request.size)
     config.pop(UNSCALED_LIMIT, None)
-    if rows[0].rotary_dim is not None:
+    if rows[0].rotary_dim is not None or not any(readings):
         return
     entries: list[dict[str, Any] | None] = []
     for reader, part, old in zip(rows, parts, readings, strict=True):
