@@ -54,9 +54,19 @@ def build(start: str | Raw) -> tuple[Any, dict[str, Any]] | None:
             with suppress(Exception):
                 if sum(weight.numel() for weight in tiny.build(raw, "meta").parameters()) <= _MOST_WEIGHTS:
                     model = tiny.build(raw)
-                    model(**(inputs := tiny.inputs(model, 0)))
+                    model(**(inputs := _inputs(model)))
                     return model, inputs
     return None
+
+
+def _inputs(model: Any) -> dict[str, Any]:
+    """With an image too, for a model such as CLIP that cannot run on text alone."""
+    inputs = tiny.inputs(model, 0)
+    with suppress(Exception):
+        model(**inputs)
+        return inputs
+    size = model.config.vision_config.image_size
+    return inputs | {"pixel_values": torch.randn(1, 3, size, size)}
 
 
 def outcome(model: Any, inputs: dict[str, Any]) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from posenc.pretrained import Probe, Rate, Retrieval, evaluate, extend, patch, plots
 from posenc.pretrained.evaluation import needles, questions
-from posenc.pretrained.evaluation.recommendation import recommend
+from posenc.pretrained.evaluation.recommendation import Rival, is_clearly_behind, recommend
 from posenc.pretrained.runtime import running
 from tests.pretrained import tiny
 
@@ -205,9 +205,33 @@ def test_a_method_that_is_clearly_behind_is_dropped_and_the_advice_stays(folder,
     found = run()
     asked = {score.method: score.retrieval.overall.asked for score in found.scores}
     assert asked["rerope"] == asked["sliding window"] == 40 > asked["yarn"] == asked["unchanged"]
-    assert found.notes == ["dropped before the last sample of needles, being clearly behind: yarn, unchanged"]
-    monkeypatch.setattr("posenc.pretrained.evaluation.scoring.is_clearly_behind", lambda *_: False)
+    assert found.notes == ["clearly behind, and so asked for fewer needles or none: yarn, unchanged"]
+    monkeypatch.setattr("posenc.pretrained.evaluation.evaluating.is_clearly_behind", lambda *_: False)
     assert run().recommendation == found.recommendation
+
+
+@pytest.mark.parametrize(
+    ("found", "loss", "outcomes", "is_behind"),
+    [
+        (20, 3.6, [], True),
+        (20, 3.4, [], False),
+        (15, 9.0, [], False),  # the rival does not find most needles, so one with a worse loss may still find more
+        (11, 3.0, [False] * 32, True),
+        (10, 3.0, [False] * 32, False),
+    ],
+)
+def test_what_is_clearly_behind(found, loss, outcomes, is_behind):
+    assert is_clearly_behind([Rival([index < found for index in range(32)], 3.0)], loss, outcomes) == is_behind
+
+
+def test_a_method_that_got_no_needle_is_still_reported(folder, copying, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("posenc.pretrained.evaluation.recommendation._BROKEN", -9)
+    (tmp_path / "book.txt").write_text(" ".join([TEXT] * 3), encoding="utf-8")
+    options = "--length", LONG, "--method", "rerope,yarn", "--samples", 6, "--plot", tmp_path / "plot.png"
+    status, out, _ = cli("evaluate", folder, tmp_path / "book.txt", *options)
+    assert (status, out.count("\nyarn"), out.count("\nrerope")) == (0, 1, 2)
+    assert "Use rerope: it finds 24 of 24 needles" in out
+    assert "cannot tell it from" not in out
 
 
 def test_the_command_ends_with_one_that_applies_its_advice(folder, copying, cli, tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def _needles(found: "Evaluation") -> None:
     samples = "1 sample" if probe.samples == 1 else f"{probe.samples} samples"
     say(f"Needles found at these distances, of {probe.needles} in each of {samples}, with 95% intervals:")
     say()
-    rows = [(score.method, score.retrieval) for score in found.scores if score.retrieval is not None]
+    rows = [(score.method, score.retrieval) for score in found.scores if score.retrieval and score.retrieval.outcomes]
     print_table(
         ("method", *_ranges(found), "all", "control"),
         [

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from posenc.pretrained.describe.parts import describe_checkpoint, with_weights
 from posenc.pretrained.describe.readers import EXTRAPOLATE, REPEAT, Change, Request
 from posenc.pretrained.evaluation import needles
 from posenc.pretrained.evaluation.needles import Haystack, Probe, Retrieval
-from posenc.pretrained.evaluation.recommendation import Recommendation, recommend
+from posenc.pretrained.evaluation.recommendation import Recommendation, Rival, is_clearly_behind, recommend
 from posenc.pretrained.evaluation.samples import read, stretches, tail
 from posenc.pretrained.evaluation.scoring import Clock, Scorer, tokens_to_search
 from posenc.pretrained.runtime import running
@@ -173,7 +174,7 @@ def evaluate(
     runs: dict[str, _Run] = {}
     probe = None
     unchanged = Change(record.without(checkpoint.config))
-    rivals: list[list[bool]] = []
+    rivals: list[Rival] = []
     dropped: list[str] = []
     # Those that usually find most go first, so that the others can be dropped early.
     in_order = sorted(changes.items(), key=lambda item: item[0] not in capping.METHODS)
@@ -188,12 +189,14 @@ def evaluate(
             continue
         long = scorer.losses(method, texts, reach if method == UNCHANGED else length)
         short = scorer.losses(f"{method}, short", texts, inside) if scorer.by_length else long[:inside]
-        retrieval = scorer.retrieval(method, far, ranges, rivals) if far and len(long) == length else None
+        loss, retrieval = float(long[inside:].mean()), None
+        if far and len(long) == length:
+            retrieval = scorer.retrieval(method, far, ranges, partial(is_clearly_behind, rivals, loss))
+            if retrieval.overall.asked == sum(len(each.needles) for each in far):
+                rivals.append(Rival(retrieval.outcomes, loss))
+            else:
+                dropped.append(method)
         runs[method] = _Run(long, short, retrieval)
-        if retrieval is not None and retrieval.overall.asked == sum(len(each.needles) for each in far):
-            rivals.append(retrieval.outcomes)
-        elif retrieval is not None:
-            dropped.append(method)
         if method == UNCHANGED:
             slid = torch.cat((short, *scorer.sliding(SLIDING, texts, inside, length, begins)))
             cut = [replace(each, ids=tail(each.ids, inside - needles.WORDS, begins)) for each in far]
@@ -209,7 +212,7 @@ def evaluate(
     steps = _ranges(length, _CURVE_POINTS)
     scores = _scores(runs, inside, length, ranges, steps)
     if dropped:
-        notes.append(f"dropped before the last sample of needles, being clearly behind: {', '.join(dropped)}")
+        notes.append(f"clearly behind, and so asked for fewer needles or none: {', '.join(dropped)}")
     if length <= original:
         notes.append(f"the model already takes {original:,} tokens, so there is nothing to extend")
     if any(run.long.isnan().any() for run in runs.values()):

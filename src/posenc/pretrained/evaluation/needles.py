@@ -49,9 +49,9 @@ class Retrieval:
 
     Attributes:
         by_distance: among the needles whose distance from the question is in each of `Evaluation.buckets`.
-        control: among needles that were never planted. It should stay at chance.
+        control: among needles that were never planted, in the first sample. It should stay at chance.
         outcomes: for each needle of each sample, whether it was found. Every method gets the same needles, and one
-            that falls clearly behind another is not given the later samples.
+            that is clearly behind another gets only the first samples, or none.
     """
 
     overall: Rate

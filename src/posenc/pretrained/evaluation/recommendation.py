@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import mean
+from typing import NamedTuple
 
 from posenc.pretrained.evaluation.needles import Probe, Retrieval
 
 _LEVEL = 0.05  # the chance of so large a lead between equal methods, below which it counts
 _CLEAR = 0.001  # the same, for giving up on a method before all its needles are asked
+_BROKEN = 0.5  # nats per token over the loss of a method that finds most needles, from which none are asked
 _COSTLY = 0.1  # nats per token over the baseline's loss
 
 
@@ -65,9 +68,19 @@ def recommend(
     return Recommendation(best, summary, ranking)
 
 
-def is_clearly_behind(outcomes: Sequence[bool], others: Iterable[Sequence[bool]]) -> bool:
-    """Whether a method has done so much worse than another on the needles so far that it will not be recommended."""
-    return any(_leads(other, outcomes, _CLEAR) for other in others)
+class Rival(NamedTuple):
+    """A method that has been asked for all its needles."""
+
+    outcomes: Sequence[bool]
+    loss: float
+
+
+def is_clearly_behind(rivals: Iterable[Rival], loss: float, outcomes: Sequence[bool]) -> bool:
+    """Whether a method with this loss, and these needles so far, has no prospect of being recommended."""
+    return any(
+        _leads(rival.outcomes, outcomes, _CLEAR) or (loss > rival.loss + _BROKEN and mean(rival.outcomes) >= 0.5)
+        for rival in rivals
+    )
 
 
 def _leads(one: Sequence[bool], other: Sequence[bool], level: float = _LEVEL) -> bool:

@@ -1,6 +1,6 @@
 """One changed model's losses and needles on samples of a text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from posenc.pretrained.describe.description import describe
 from posenc.pretrained.describe.readers import Change
 from posenc.pretrained.evaluation import needles, questions, samples
 from posenc.pretrained.evaluation.needles import Haystack, Retrieval
-from posenc.pretrained.evaluation.recommendation import is_clearly_behind
 from posenc.pretrained.runtime import running
 from posenc.pretrained.runtime.patching import patch
 from posenc.pretrained.source import record
 
 ALL = "all methods"
+_ROWS = 32  # of logits at once, so that their softmax stays in the cache
 
 
 class Clock:
@@ -90,15 +90,15 @@ class Scorer:
         task: str,
         haystacks: Sequence[Haystack],
         buckets: Sequence[tuple[int, int]],
-        rivals: Sequence[Sequence[bool]] = (),
+        is_hopeless: Callable[[list[bool]], bool] = lambda outcomes: False,
     ) -> Retrieval:
-        """It stops after the sample in which it falls clearly behind the outcomes of one of the `rivals`."""
+        """`is_hopeless` gets the outcomes before each sample, and may leave that out. The first has the controls."""
         count = len(haystacks[0].needles)
         self.clock.start(f"{task}, needles", sum(tokens_to_search(len(each.ids), count) for each in haystacks))
         found: list[bool] = []
         controls: list[bool] = []
         for haystack in haystacks:
-            if is_clearly_behind(found, rivals):
+            if is_hopeless(found):
                 self.clock.advance(tokens_to_search(len(haystack.ids), count))
                 continue
             self._scale_for(len(haystack.ids) + needles.WORDS)
@@ -106,7 +106,7 @@ class Scorer:
                 self.clock.advance(chunk.tokens)
             reader = questions.reader_for(self.network, chunk.cache, self.counts_slots)
             found += questions.found(reader, haystack.needles)
-            controls += questions.found(reader, haystack.controls)
+            controls = controls or questions.found(reader, haystack.controls)
             self.clock.advance(tokens_to_search(0, count))
             del reader, chunk  # before the next cache is filled
         return needles.summarize(haystacks[: len(found) // count], found, controls, buckets)
@@ -116,7 +116,8 @@ class Scorer:
         losses = []
         for chunk in running.read_in_chunks(self.network, ids[:-1], first):
             targets = ids[chunk.end + 1 - len(chunk.logits) : chunk.end + 1]
-            losses.append(F.cross_entropy(chunk.logits.float(), targets, reduction="none"))
+            for logits, wanted in zip(chunk.logits.split(_ROWS), targets.split(_ROWS), strict=True):
+                losses.append(F.cross_entropy(logits.float(), wanted, reduction="none"))
             self.clock.advance(chunk.tokens)
         return torch.cat(losses).cpu().double()
 
