@@ -79,3 +79,22 @@ def test_robertas_table(given):
     assert (audit.verdict, found.path, found.max_length) == ("sound", "embeddings.position_embeddings", 16)
     assert "start=2" in found.notes[0]
     eval(found.python).load_state_dict(model.embeddings.position_embeddings.state_dict(), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "lacking", "omitted"),
+    [
+        ("deepseek_v32", "indexer", "the rotation in layers.0.self_attn.indexer"),
+        ("flint", "sliding_attention", "Rotary("),
+        ("bert", "", "the learned"),
+    ],
+)
+def test_a_description_that_lacks_a_part_is_found_out(model_type, lacking, omitted, monkeypatch):
+    built = audits.build(model_type)
+    assert audits.outcome(*built)[0] in (audits.AGREES, "unchecked")
+    described = audits.describe(built[0].config.to_dict())
+    described.main.parts[:] = [part for part in described.main.parts if part.name != lacking]
+    monkeypatch.setattr(audits, "describe", lambda config: described)
+    result, why = audits.outcome(*built)
+    assert (result, omitted in why) == (audits.OMITS, True)

@@ -56,11 +56,11 @@ def _candidates(subject: Subject) -> Iterator[tuple[Row, list[Raw]]]:
     for profiles, mixes in ("rel_logits_proj.proj", "r_proj"), ("position_bias.proj", "relative_position_bias.norm"):
         if table := _pattern(subject, profiles):
             table = re.sub(r"\.(self_)?attn\.", ".*.", table)  # it is saved under either
-            names = ("d_rel", "rel_extent", "sliding_window_size", "local_layer_ids", "log_scaling_alpha")
-            fields = dict(
-                zip(("profiles", "extent", "window", "local_layers", "strength"), map(key, names), strict=True)
-            )
-            fields |= {"kind": "profiles", "floor": key("log_scaling_n_floor"), "mixes": mixes}
+            fields = {
+                "kind": "profiles", "mixes": mixes, "profiles": key("d_rel"), "extent": key("rel_extent"),
+                "window": key("sliding_window_size"), "local_layers": key("local_layer_ids"),
+                "strength": key("log_scaling_alpha"), "floor": key("log_scaling_n_floor"),
+            }  # fmt: skip
             yield row | fields | {"weights": {"weight": table}}, [_SHORT_PROFILES]
     if key("relative_attention"):
         yield _deberta(subject, row | sizes | {"kind": "disentangled", "length": key("max_position_embeddings")})

@@ -12,7 +12,7 @@ from tools.families.subject import Row, Subject, compact
 from tools.families.tiny import Raw, Refusal
 from tools.families.tracing import POSITIONAL
 
-_SWITCH = re.compile(rf"{POSITIONAL.pattern}|alibi|sinusoid|nope|temperature_tuning|encoder_attention_type")
+_SWITCH = re.compile(rf"{POSITIONAL.pattern}|alibi|sinusoid|absolute|nope|temperature_tuning|encoder_attention_type")
 _NUMBER_SWITCH = re.compile("rope|rotary|alibi|nope")
 _READ_ANYWAY = ("rope_parameters", "rope_scaling", "max_position_embeddings", "original_max_position_embeddings")
 NONE = "no position encoding was seen in its attention or its embeddings"

@@ -21,10 +21,9 @@ def derive(subject: Subject) -> Row | None:
         return None
     for row in _candidates(subject):
         with suppress(ValueError, TypeError):
-            key = row["base"][0]
-            if _matches(subject, row) and (
-                key is None or _matches(subject.changed(**{key: type(row["base"][1])(777)}), row)
-            ):
+            key, usual = row["base"][:2]
+            subjects = [subject, subject.changed(**{key: type(usual)(777)})] if key else [subject]
+            if all(_matches(each, row) for each in subjects):
                 return row
     return None
 

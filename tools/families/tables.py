@@ -212,7 +212,8 @@ def _resizing(subject: Subject, part: Part, skipped: int, undescribed: list[str]
     """How the model resamples its table, on images that are smaller and larger. Some take only squares."""
     seen = {}
     side = min(getattr(part.encoding, "shape", (8,))) // 4 * 4
-    for cells in (side // 2 + side // 2 % 2, side + 4), (max(side // 2 // 2 * 2, 2),) * 2, (side + 4,) * 2:
+    fewer, more = max(side // 2, 2), side + 4  # both even, since patches may come in blocks
+    for cells in (fewer, more), (fewer, fewer), (more, more):
         with suppress(Exception):  # it takes no other size
             other = replace(subject, cells=cells)
             seen[cells] = [_row_by_row(other, added) for _, added, _ in _addends(other)]

@@ -98,19 +98,11 @@ def _own_positions(model: Any, inside: tuple[str, ...]) -> list[str]:
         *(path for path, module in model.named_modules() if re.search("Rotary|Position", type(module).__name__)),
     ]
     own = [name for name in names if not f"{name}.".startswith(inside)]
-    others = {name.removesuffix(".weight") for name in own if _UNNAMED.search(name)}
-    own = list(filter(POSITIONAL.search, own))
-    return sorted(
-        others
-        | {
-            re.sub(
-                r"\.\d+(?=\.)",
-                ".*",
-                name[: POSITIONAL.search(name).end()] + re.match(r"\w*", name[POSITIONAL.search(name).end() :])[0],
-            ).removesuffix(".weight")
-            for name in own
-        }
-    )
+    found = {name for name in own if _UNNAMED.search(name)}
+    for name in own:
+        if word := POSITIONAL.search(name):  # up to the module that is so named, in any layer
+            found.add(re.sub(r"\.\d+(?=\.)", ".*", name[: word.end()] + re.match(r"\w*", name[word.end() :])[0]))
+    return sorted({name.removesuffix(".weight") for name in found})
 
 
 def _tower(start: Raw, key: str, model: Any, is_optional: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ LIKE = {"kimi_k2": "deepseek_v3"}
 
 _LAYER_BASES = ("granite_swa", "granitemoe_swa", "muse_glimmer_text")
 _WITH_SOUND = ("audioflamingo3", "musicflamingo", "glmasr", "granite_speech", "granite_speech_plus")
+_WINDOWED = ("exaone4_5_vision", "qwen2_5_omni_vision_encoder", "qwen2_5_vl_vision")
 _REGISTERS = ("dinov2_with_registers", "eomt", "tipsv2_vision_model")
 _FAMILIES: dict[str, dict[str, Any]] = {
     # Keys that their original code read, and that transformers does not.
@@ -32,6 +33,9 @@ _ROWS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl_text": {"indexer_layers": "indexed_attention"},
     "molmo2_text": {"scaled_layers": "rope_scaling_layers"},
     "deepseek_v4": {"remark": "the keys are also the values, so each output is turned back by its own position"},
+    **{
+        model_type: {"remark": "inside, it sorts the patches and their angles into windows"} for model_type in _WINDOWED
+    },
     **{model_type: {"remark": "its register tokens get no row"} for model_type in _REGISTERS},
 }
 
