@@ -91,7 +91,7 @@ class LearnedGrid(Additive):
             self.antialias if antialias is None else antialias,
             self.align_corners if align_corners is None else align_corners,
         )
-        return _Resized(self, grids.grid_shape(shape, self.axes), resampling)
+        return _Resized(self, grids.grid_shape(shape, self.axes), **resampling)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         return grids.add_grid_rows(
@@ -110,11 +110,19 @@ class LearnedGrid(Additive):
 
 
 class _Resized(LearnedGrid):
-    def __init__(self, source: LearnedGrid, shape: tuple[int, ...], resampling: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        source: LearnedGrid,
+        shape: tuple[int, ...],
+        mode: Resampling,
+        antialias: bool,
+        align_corners: bool = False,
+    ) -> None:
         Additive.__init__(self, source.dim)
         checks.elements("a table", *shape, source.dim)
         self.source = source
-        self.set_options(shape=shape, axes=source.axes, prefix_tokens=source.prefix_tokens, **resampling)
+        self.set_options(shape=shape, axes=source.axes, prefix_tokens=source.prefix_tokens)
+        self.set_options(mode=mode, antialias=antialias, align_corners=align_corners)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
