@@ -59,7 +59,10 @@ def step(
     if call.has_default_positions:
         call = call.with_mask(causal=False)  # the query is the last token
     scores = matmuls.with_bias(products, call)
-    if temperature != 1:
+    if temperature != 1 and call.has_default_positions:
+        far, near = scores.tensor_split([keys - cap], 3)
+        scores = torch.cat((_beside_near(far / temperature, temperature), near), 3)
+    elif temperature != 1:
         q_position, k_positions = call.position_tensors()
         for side in _sides(call, cap):
             is_far = (side * (q_position - k_positions) >= cap)[:, None, None]
