@@ -77,7 +77,7 @@ def outcome(model: Any, inputs: dict[str, Any]) -> tuple[str, str]:
     except ValueError as error:
         is_same = "no position encoding" in str(error) and audit.problems == ("order_blind",)
         return (AGREES, "it has no positions") if is_same else (DISAGREES, str(error))
-    if omitted := list(dict.fromkeys(_omissions(audit, described))):
+    if omitted := list(dict.fromkeys(_omissions(audit, described, _undescribed_towers(model, described)))):
         return OMITS, "; ".join(omitted)
     # A config may hold settings for a type of layer that the model has none of.
     unused = set(getattr(model.config, "rope_parameters", None) or ()) - set(
@@ -95,7 +95,15 @@ def outcome(model: Any, inputs: dict[str, Any]) -> tuple[str, str]:
     return (DISAGREES, "; ".join(dict.fromkeys(differences))) if differences else (AGREES, "")
 
 
-def _omissions(audit: Audit, described: Model) -> Iterator[str]:
+def _undescribed_towers(model: Any, described: Model) -> tuple[str, ...]:
+    """The names of the towers that a warning names, and the paths of their modules, which may be called otherwise."""
+    names = re.findall(r"^the (\w+) model is not described", "\n".join(described.undescribed), re.MULTILINE)
+    configs = [getattr(model.config, nested.key, None) for nested in described.family.towers if nested.name in names]
+    modules = [(path, module.config) for path, module in model.named_modules() if hasattr(module, "config")]
+    return (*names, *(path for path, config in modules if any(config is each for each in configs)))
+
+
+def _omissions(audit: Audit, described: Model, towers: tuple[str, ...]) -> Iterator[str]:
     """What the audit saw that is neither a part, nor named as not described."""
     parts = described.parts.values()
     schemes = [part.encoding for part in parts]
@@ -109,13 +117,13 @@ def _omissions(audit: Audit, described: Model) -> Iterator[str]:
         else:
             alike = [scheme for scheme in in_attention if isinstance(scheme, RotaryBase) == (layer.kind == "rotary")]
             is_mentioned = layer.kind == "none" or bool(alike)
-        if not is_mentioned and not _is_named(layer.path, described):
+        if not is_mentioned and not _is_named(layer.path, described, towers):
             yield f"{layer.encoding or layer.kind} in {re.sub(r'[0-9]+', 'N', layer.path)}"
     for doubt in audit.doubts:
         elsewhere = re.match(r"the rotation in (\S+) at .* reaches no softmax", doubt)
         turns_values = doubt.startswith("the values are turned")
         if (
-            (elsewhere and not _is_named(elsewhere[1], described))
+            (elsewhere and not _is_named(elsewhere[1], described, towers))
             or (turns_values and not any("values" in remark for part in parts for remark in part.remarks))
             or (doubt.startswith("equal tokens differ") and not tables and not described.undescribed)
         ):
@@ -124,18 +132,17 @@ def _omissions(audit: Audit, described: Model) -> Iterator[str]:
     sinusoids = [scheme for scheme in schemes if isinstance(scheme, TransformerXL)]
     for finding in audit.findings:
         alike = tables + {"sinusoid": sinusoids, "unexplained": in_attention}.get(finding.kind, [])
-        if not (alike or _is_named(finding.path, described) or finding.path.endswith(_NOT_POSITIONS)):
+        if not (alike or _is_named(finding.path, described, towers) or finding.path.endswith(_NOT_POSITIONS)):
             yield f"the {finding.kind} {finding.path}"
 
 
-def _is_named(path: str, described: Model) -> bool:
+def _is_named(path: str, described: Model, towers: tuple[str, ...]) -> bool:
     """Whether a part or a warning names this module, or the tower or module that holds it."""
     path = path.removesuffix(".weight")
     last, parts = path.rpartition(".")[2], described.parts.values()
     named = {ending.removesuffix(".weight") for part in parts for ending in part.endings}
     named |= {part.name for part in parts if part.is_auxiliary}
     named |= {reason.removesuffix(" is not described") for reason in described.undescribed}
-    towers = re.findall(r"^the (\w+) model is not described", "\n".join(described.undescribed), re.MULTILINE)
     return any(re.split(r"[ .]", name)[-1] == last for name in named) or any(tower in path for tower in towers)
 
 
