@@ -87,7 +87,7 @@ def test_extend(cli, saved, tmp_path):
     status, out, err = cli("extend", model := saved("llama"), "--length", 64, "-o", tmp_path / "out")
     assert (status, err) == (0, "")
     assert "from 16 to 64 tokens, by rerope" in out
-    assert "window=8, trained_length=16, capped_from=16)" in out
+    assert "window=10, capped_from=16, far_temperature=0.4)" in out
     assert "compared  the output on 16 tokens is identical to the source's" in out
     assert "reloaded as LlamaForCausalLM and run on 64 tokens" in out
     assert "has not been run" in cli("extend", model, "--length", 64, "-o", tmp_path / "unchecked", "--no-check")[1]
