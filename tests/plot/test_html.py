@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from matplotlib.image import imread
 
 from posenc.plot import figures, gallery, html
-from posenc.plot.charts import DIVERGING, Heatmap, Line, LineChart
+from posenc.plot.charts import SEQUENTIAL, Heatmap, Line, LineChart
 
 
 def polylines(page):
@@ -23,16 +23,22 @@ def pixels(page):
 
 def test_a_heatmap_is_a_png_with_a_pixel_for_each_entry():
     page = html.render(Heatmap("", "", "", torch.tensor([[-2.0, 0, 2], [2, 2, -2]])))
-    blue, white, red = (list(bytes.fromhex(DIVERGING[stop][1:])) for stop in (0, 4, 8))
-    assert pixels(page).tolist() == [[blue, white, red], [red, red, blue]]
-    assert "±2<" in page
+    dark, middle, light = (list(bytes.fromhex(SEQUENTIAL[stop][1:])) for stop in (0, 2, 4))
+    assert pixels(page).tolist() == [[dark, middle, light], [light, light, dark]]
+    assert "−2 or less" in page
 
 
 @pytest.mark.parametrize(("log", "y"), [(False, [1, 2.5, 4, torch.nan]), (True, [1, 100, 10_000, torch.inf])])
 def test_points_are_placed_by_the_ticks(log, y):
     chart = LineChart("", "", "", [Line("a", [0, 5, 10, 10], y, "red")], log_y=log, x_ticks={0: "0", 10: "10"})
-    middle = (html.LEFT + html.RIGHT) / 2, (html.TOP + html.BOTTOM) / 2
-    assert polylines(html.render(chart)) == [[(html.LEFT, html.BOTTOM), middle, (html.RIGHT, html.TOP)]]
+    assert polylines(html.render(chart)) == [[(0, 100), (50, 50), (100, 0)]]
+
+
+def test_the_numbers_of_equal_lines_are_on_them_and_apart():
+    page = html.render(LineChart("", "", "", [Line(f"{n}", [0, 10], [1, 2], "red") for n in range(9)]))
+    badges = torch.tensor([list(map(float, at)) for at in re.findall(r"left: ([\d.]+)%; top: ([\d.]+)%", page)])
+    assert badges.sum(1).tolist() == pytest.approx([100] * 9)
+    assert torch.pdist(badges).min() >= 8
 
 
 @pytest.mark.parametrize("kind", ["similarity", "bounds", "wavelengths", "scores", "biases", "patches"])
@@ -41,8 +47,8 @@ def test_both_renderers_draw_the_same_numbers(kind):
     for chart, axes in zip(charts, figures.draw(charts).axes, strict=False):
         page = html.render(chart)
         if isinstance(chart, Heatmap):
-            expected = axes.images[0].to_rgba(axes.images[0].get_array())[..., :3] * 255
-            assert abs(pixels(page) - expected).max() <= 4  # matplotlib has 256 colours
+            lightness = torch.as_tensor(pixels(page) @ [0.299, 0.587, 0.114]).flatten()
+            assert (lightness[torch.as_tensor(axes.images[0].get_array()).flatten().argsort()].diff() > -1).all()
             continue
         for points, line in zip(polylines(page), axes.lines, strict=True):
             heights = torch.as_tensor(line.get_ydata(orig=False)).double()

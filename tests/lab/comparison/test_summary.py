@@ -44,7 +44,13 @@ def test_rotary_does_not_tie_with_its_own_copy_at_the_training_length():
     found = summary(losses)
     assert found.winners == ("rotary", "rotary+yarn", "alibi", "alibi")
     assert found.findings[4].endswith("with alibi.")
-    assert found.findings[5].endswith("rises with rotary+yarn (+2.00) and rotary (+3.00).")
+    assert found.findings[5].endswith("rises with rotary+yarn (+2.000) and rotary (+3.000).")
+
+
+def test_a_rise_is_judged_before_it_is_rounded():
+    findings = summary({"over": [(2.311, 2.3, 2.3, 2.365)], "under": [(2.311, 2.3, 2.3, 2.360)]}).findings
+    assert findings[1].endswith("holds (rises by 0.05 at most) with under.")
+    assert findings[2].endswith("rises with over (+0.054).")
 
 
 def test_a_scheme_is_not_averaged_over_only_the_seeds_that_survived():

@@ -1,60 +1,89 @@
 """report.html: one file, with no script and nothing to fetch."""
 
 import dataclasses
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import posenc
-from posenc.lab.comparison.records import MULTIPLES, Comparison, Run
-from posenc.lab.comparison.schemes import YARN
+from posenc.lab.comparison.records import MULTIPLES, Comparison, Run, Score
 from posenc.plot import html
-from posenc.plot.charts import COLORS, Heatmap, Line, LineChart
+from posenc.plot.charts import Heatmap, Line, LineChart
 
 BINS_PER_LENGTH = 8
-_COLORS = [COLORS[index] for index in (7, 5, 0, 6, 1, 2, 3, 4)]  # so that "none" is grey
+_OTHER_BYTES = "these results hold its losses by position only for other bytes; run the comparison into a new folder"
+#: The fields of a scheme's `Line` that hold numbers.
+Points = dict[str, Any]
 
 
 def render(comparison: Comparison) -> str:
     length, steps = comparison.settings.length, comparison.settings.steps
-    colors = dict(zip((scheme.name for scheme in comparison.schemes), cycle(_COLORS)))
-    by_length, by_position, curves = [], [], []
-    for score in comparison.scores:
-        runs = [run for run in comparison.runs if run.scheme == score.scheme]
-        line = Line(score.scheme, (), (), colors[score.scheme.removesuffix(YARN)], score.scheme.endswith(YARN))
-        means = np.array([mean for mean in score.means if mean is not None])
-        spreads = np.array([spread or 0 for spread in score.spreads[: len(means)]])
-        band = means - spreads, means + spreads
-        by_length.append(dataclasses.replace(line, x=range(len(means)), y=means, marks=True, band=band))
-        by_position.append(_binned_losses(line, runs, length))
-        curve = _mean([run.curve for run in runs]).reshape(-1, 2)
-        curve = curve[curve[:, 0] > steps / 20]
-        curves.append(dataclasses.replace(line, x=curve[:, 0], y=curve[:, 1]))
+    count = len(comparison.scores)
+    colors = {score.scheme: _color(index, count) for index, score in enumerate(comparison.scores)}
+    runs = {name: [run for run in comparison.runs if run.scheme == name] for name in colors}
+    trained = [score for score in comparison.scores if score.bytes_per_second is not None]
 
-    def chart(x_label: str, y_label: str, lines: list[Line], ticks: dict[float, str]) -> str:
-        return html.render(LineChart("", x_label, y_label, [line for line in lines if len(line.x)], x_ticks=ticks))
+    def chart(
+        x_label: str, y_label: str, ticks: dict[float, str], scores: Sequence[Score], points: Callable[[Score], Points]
+    ) -> dict[str, Any]:
+        """The figure, if it has any line; and the schemes that have none, by the reason."""
+        lines, missing = [], dict[str | None, list[str]]()
+        for score in scores:
+            if score.means[0] is None:  # the curve of a run that diverged would flatten all the others
+                missing.setdefault(score.unable, []).append(score.scheme)
+            elif len((found := points(score))["x"]):
+                lines.append(Line(score.scheme, color=colors[score.scheme], dashed=score not in trained, **found))
+            else:
+                missing.setdefault(_OTHER_BYTES, []).append(score.scheme)
+        numbers = [list(colors).index(line.label) + 1 for line in lines]
+        figure = html.render(LineChart("", x_label, y_label, lines, x_ticks=ticks), numbers) if lines else None
+        return {"figure": figure, "missing": missing}
 
-    multiples = [index * length for index in range(MULTIPLES[-1] + 1)]
+    def by_position(score: Score) -> Points:
+        return _by_position(runs[score.scheme], length)
+
+    def curve(score: Score) -> Points:
+        return _curve(runs[score.scheme], steps)
+
+    length_ticks: dict[float, str] = dict(enumerate(comparison.headers()[1:-1]))
+    position_ticks: dict[float, str] = {n * length: f"{n * length:,}" for n in range(MULTIPLES[-1] + 1)}
+    step_ticks = {n: f"{n:,.0f}" for n in html.round_ticks(0, max(steps, 7))}
     return html.TEMPLATES.get_template("lab/comparison/report.html").render(
         comparison=comparison,
         settings=dataclasses.asdict(comparison.settings),
         colors=colors,
-        by_length=chart("sequence length", "held-out loss", by_length, dict(enumerate(comparison.headers()[1:-1]))),
-        by_position=chart("position", "held-out loss", by_position, {n: f"{n:,}" for n in multiples}),
-        curves=chart("step", "training loss", curves, {n: f"{n:,.0f}" for n in html.round_ticks(0, max(steps, 7))}),
+        by_length=chart("sequence length", "held-out loss", length_ticks, comparison.scores, _by_length),
+        by_position=chart("position", "held-out loss", position_ticks, comparison.scores, by_position),
+        curves=chart("step", "training loss", step_ticks, trained, curve),
         tables=_tables(comparison),
     )
 
 
-def _binned_losses(line: Line, runs: list[Run], length: int) -> Line:
+def _color(index: int, count: int) -> str:
+    """Hues at even steps, with every other one lighter. The theme gives the lightness."""
+    return f"oklch(calc(var(--lightness) + {index % 2 * 0.14}) 0.15 {(260 + 360 * index / count) % 360:.1f})"
+
+
+def _by_length(score: Score) -> Points:
+    means = np.array([mean for mean in score.means if mean is not None])
+    spreads = np.array([spread or 0 for spread in score.spreads[: len(means)]])
+    return {"x": range(len(means)), "y": means, "marks": True, "band": (means - spreads, means + spreads)}
+
+
+def _by_position(runs: list[Run], length: int) -> Points:
     """No bin crosses a multiple of the training length, which is where losses jump."""
-    losses = _mean([run.by_position for run in runs])
+    losses = _mean([run.openings if None in run.losses else run.by_position for run in runs])
     blocks = np.arange(len(losses)).reshape(-1, length)
     bins = [positions for block in blocks for positions in np.array_split(block, BINS_PER_LENGTH)]
-    return dataclasses.replace(line, x=[at.mean() for at in bins], y=[losses[at].mean() for at in bins])
+    return {"x": [at.mean() for at in bins], "y": [losses[at].mean() for at in bins]}
+
+
+def _curve(runs: list[Run], steps: int) -> Points:
+    curve = _mean([run.curve for run in runs])
+    after_warm_up = curve[curve[:, 0] > steps / 20]
+    return {"x": after_warm_up[:, 0], "y": after_warm_up[:, 1]}
 
 
 def _tables(comparison: Comparison) -> list[str]:

@@ -101,6 +101,8 @@ class Run:
         curve: up to 100 pairs of a step and the mean training loss since the pair before.
         bytes_per_second: of training, from the median step. None for a run like `+yarn`, which trains nothing.
         table: the first 128 positions and channels that a `Learned` table ended up with; for seed 0 only.
+        openings: for a run that cannot reach the longest length, `by_position` on only the opening of each held-out
+            passage. Those are the bytes that the other runs have at these positions.
     """
 
     scheme: str
@@ -111,6 +113,7 @@ class Run:
     curve: tuple[tuple[int, float], ...] = ()
     bytes_per_second: float | None = None
     table: tuple[tuple[float, ...], ...] = ()
+    openings: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def score(
         if history.diverged:
             why = f"training diverged at step {len(history.losses)}; try a lower learning rate"
             return Run(label, seed, tuple(losses), why, ())
-        unable, by_position = spec.unable, torch.empty(0)
+        unable, by_position, openings = spec.unable, torch.empty(0), torch.empty(0)
         for index, length in enumerate(spec.lengths):
             model.encoding = (encoding_for(length) or trained).to(held_out.device)
             found = position_losses(model, held_out, length, settings)
@@ -45,8 +45,11 @@ def score(
                 unable = f"its loss at length {length} is not finite"
                 break
             losses[index], by_position = found.mean().item(), found
+        if None in losses and (reach := len(by_position)):
+            model.encoding = (encoding_for(reach) or trained).to(held_out.device)
+            openings = position_losses(model, held_out[:, : reach + 1], reach, settings)
         model.encoding = trained
-        return Run(label, seed, tuple(losses), unable, _rounded(by_position))
+        return Run(label, seed, tuple(losses), unable, _rounded(by_position), openings=_rounded(openings))
 
     runs = [
         dataclasses.replace(

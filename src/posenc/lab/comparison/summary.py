@@ -61,10 +61,10 @@ def _ranking(comparison: Comparison, leaders: Sequence[list[str]]) -> Iterator[s
 
 def _reach(scores: Sequence[Score]) -> Iterator[str]:
     ends = [(score.scheme, score.means[0], score.means[-1]) for score in scores]
-    rises = {name: round(last - first, 2) for name, first, last in ends if first is not None and last is not None}
+    rises = {name: last - first for name, first, last in ends if first is not None and last is not None}
     if steady := [name for name, rise in rises.items() if rise <= HOLDS]:
         yield f"From 1× to {MULTIPLES[-1]}×, the loss holds (rises by {HOLDS} at most) with {_listed(steady)}."
-    worse = [f"{name} (+{rises[name]:.2f})" for name in sorted(rises, key=rises.__getitem__) if name not in steady]
+    worse = [f"{name} (+{rises[name]:.3f})" for name in sorted(rises, key=rises.__getitem__) if name not in steady]
     if worse:
         yield f"From 1× to {MULTIPLES[-1]}×, the loss rises with {_listed(worse)}."
     for score in scores:
