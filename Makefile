@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNELS := $(wildcard src/posenc/_ops/engines/csrc/*)
 
-.PHONY: demo test lint lint-scripts docs pictures explorer-models families bench
+.PHONY: demo test lint lint-scripts docs pictures explorer-models explorer-data families bench
 .PHONY: test-slow test-graphs test-browser test-notebook test-pretrained test-install
 .PHONY: test-sweep test-installs test-huge test-sanitizers test-engines test-transformers test-gpu bench-gpu
 
@@ -35,6 +35,9 @@ pictures: .venv/developer
 
 explorer-models: .venv/installed
 	$(BIN)/python -m posenc.lab.explorer.training
+
+explorer-data: .venv/developer
+	$(BIN)/python -m tools.published
 
 families: .venv/developer
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.families

@@ -6,16 +6,16 @@ from pathlib import Path
 from posenc import plot
 from posenc.lab import explorer
 from posenc.plot.gallery import draw
-from tests.chromium import chromium, new_page
+from tests.browsers import Browsers
 
 IMAGES = Path(__file__).parent / "images"
 
 
 def photograph_explorer() -> None:
-    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+    with tempfile.TemporaryDirectory() as folder, Browsers() as browsers:
         path = Path(folder) / "page.html"
         explorer.write(path)
-        page = new_page(browser, height=1200)
+        page = browsers.new_page(height=1200)
         page.goto(path.as_uri() + "#reach=64")
         page.locator("#trained figure").screenshot(path=IMAGES / "explorer.png")
 

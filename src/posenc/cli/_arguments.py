@@ -13,6 +13,8 @@ import posenc
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Overwrite = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 TextEncoding = Annotated[str | None, typer.Option(help="That of every file, where it is not Unicode; such as cp1252.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
 _SCHEMES = "Separated by commas: any of none,index,sinusoidal,learned,rotary,alibi,t5, or package.module:factory."
 Schemes = Annotated[list[str] | None, typer.Option(help=_SCHEMES, show_default="those seven")]
 

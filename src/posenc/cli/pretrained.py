@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import posenc
-from posenc.cli._arguments import Json, Overwrite, TextEncoding, integers, names
+from posenc.cli._arguments import Json, Overwrite, Revision, Subfolder, TextEncoding, integers, names
 from posenc.cli._evaluation import print_evaluation
 from posenc.cli._output import print_json, print_table, progress, say
 
@@ -20,8 +20,6 @@ Device = Annotated[str, typer.Option(help="Where to run the model: cpu, cuda, cu
 TrainedLength = Annotated[
     int | None, typer.Option(help="The length that the model was trained at, where its config does not tell.")
 ]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
-Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model that holds config.json.")]
 Samples = Annotated[int, typer.Option(help="Stretches of the text to plant needles in, if it has so many; 0 for none.")]
 _METHODS = (
     "rerope, self-extend, window, yarn, linear, ntk, dynamic or llama3 for a rotary model; "

@@ -1,6 +1,7 @@
 """The chart of an encoding on two axes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,19 +17,27 @@ from posenc.plot.tables import vectors_at
 def patch_similarity(encoding: Any, shape: Sequence[int] | None, patch: Sequence[int] | None = None) -> list[Chart]:
     if not isinstance(encoding, posenc.Encoding) or (encoding.axes or 0) < 2:
         raise TypeError(f"{type(encoding).__name__} is not on a grid; use one such as SinusoidalGrid")
-    shape = grid_shape(shape or getattr(encoding, "shape", (14, 14))[-2:], 2)
+    shape = grid_shape(shape or patch_shape(encoding), 2)
     patch = grid_shape(patch or (shape[0] // 2, shape[1] // 2), 2, least=0)
     for name, index, size in zip(("row", "column"), patch, shape, strict=True):
         checks.integer(f"the {name} of patch", index, 0, size - 1)
 
-    def vectors(cells: Tensor) -> Tensor:
-        if getattr(encoding, "normalize", False):
-            cells = (cells + 1) / torch.tensor(shape) * 2 * torch.pi
-        return vectors_at(encoding, torch.nn.functional.pad(cells, ((encoding.axes or 2) - 2, 0)))
-
+    vectors = partial(patch_vectors, encoding, shape)
     rows, row_step, row_note = sample(shape[0], 128)
     columns, column_step, column_note = sample(shape[1], 128)
     chosen = vectors(torch.tensor([patch]))
     cosines = [torch.cosine_similarity(vectors(torch.cartesian_prod(row, columns)), chosen) for row in rows.split(1)]
     labels = f"Similarity to the patch at row {patch[0]}, column {patch[1]}", "column" + column_note, "row" + row_note
     return [Heatmap(*labels, torch.stack(cosines), "cosine similarity", (row_step, column_step), patch)]
+
+
+def patch_shape(encoding: posenc.Encoding) -> tuple[int, ...]:
+    """Its own rows and columns, or else those of ViT."""
+    return tuple(getattr(encoding, "shape", (14, 14))[-2:])
+
+
+def patch_vectors(encoding: posenc.Encoding, shape: Sequence[int], cells: Tensor) -> Tensor:
+    """At each `(row, column)` of `cells`, with any other axes at 0."""
+    if getattr(encoding, "normalize", False):
+        cells = (cells + 1) / torch.tensor(shape) * 2 * torch.pi
+    return vectors_at(encoding, torch.nn.functional.pad(cells, ((encoding.axes or 2) - 2, 0)))

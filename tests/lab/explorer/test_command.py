@@ -22,7 +22,7 @@ def test_it_writes_one_small_file_that_refers_to_no_other_and_opens_it(cli, open
     (path,) = tmp_path.iterdir()
     page = path.read_text(encoding="utf-8")
     assert opened == [path.as_uri()]
-    assert path.stat().st_size < 5_000_000
+    assert path.stat().st_size < 3_000_000
     assert 'value="a &lt;b&gt; 獅子"' in page
     assert not re.findall(r'(?:src|href)="(?!#|data:)', page)
 
@@ -34,7 +34,7 @@ def test_it_replaces_no_file_unasked(cli, opened, tmp_path):
     assert "--force" in cli("explore", "-o", mine)[2]
     assert (mine.read_text(), opened) == ("mine", [])
     assert cli("explore", "-o", mine, "--force")[0] == 0
-    assert "<math" in mine.read_text(encoding="utf-8")
+    assert "<figure>" in mine.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

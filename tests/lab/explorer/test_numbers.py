@@ -9,27 +9,19 @@ from torch.nn.functional import cosine_similarity
 import posenc
 from posenc import lab
 from posenc.lab.explorer import SENTENCE, models
+from tests.lab.pages import agree, call, number, settled
 
 pytestmark = pytest.mark.browser
 FLOAT64 = {"dtype": torch.float64}
-
-
-def call(page, module, function, *arguments):
-    script = "async ([module, name, args]) => (await import(`explorer/${module}.js`))[name](...args)"
-    return page.evaluate(script, [module, function, list(arguments)])
-
-
-def number(text):
-    return float(text.replace("−", "-").replace(",", ""))
 
 
 def slot(page, parent, name):
     return number(page.locator(f"#{parent} [data-slot={name}]").first.text_content())
 
 
-def agree(found, expected, tolerance=1e-5):
-    found, expected = (torch.as_tensor(x, **FLOAT64) for x in (found, expected))
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+def reading(page, chart):
+    """The numbers with a point that are said under a chart."""
+    return [number(text) for text in re.findall(r"−?\d+\.\d+", page.text_content(f"#{chart}-reading"))]
 
 
 def embeddings(page, words, dim):
@@ -44,8 +36,8 @@ def test_context_vectors(visit, causal):
     for name, pe in (("without", posenc.Encoding()), ("with", posenc.Sinusoidal(8))):
         before, after = (pe.attend(*[pe.embed(y[0])[None]] * 3, causal=causal)[0, 0] for y in (x, x[:, :, order]))
         after = after[torch.tensor(order).argsort()]
-        titles = page.eval_on_selector_all(f"#{name}-positions .strip", "cells => cells.map(cell => cell.title)")
-        agree(list(map(number, " ".join(titles).split())), torch.cat((before, after), 1).flatten())
+        cells = page.locator(f"#{name}-numbers td").all_text_contents()
+        agree(list(map(number, cells)), torch.stack((before, after), 2).flatten())
         moved = page.locator(f"#{name}-positions td:last-child").all_text_contents()
         assert moved == [f"{distance:.3f}" for distance in (before - after).norm(dim=1)]
         assert (set(moved) == {"0.000"}) == (name == "without" and not causal)
@@ -69,11 +61,14 @@ def test_a_cell_of_the_sinusoid(visit, dim, base, cell):
     agree(call(page, "encodings", "sinusoid", cell[0], dim, base), table[cell[0]])
 
 
-def test_the_sums_are_those_of_explain(visit):
+def test_the_sums_are_those_of_explain_and_follow_the_base(visit):
     page = visit("sentence=the+cat+saw+the+dog&width=6")
-    cells = page.locator("#sums tbody td").all_text_contents()
-    expected = [step.embedding + step.encoding + step.sum for step in lab.explain("the cat saw the dog", 6)]
-    agree([number(text) for text in cells if text[-1].isdigit()], torch.tensor(expected, **FLOAT64).flatten())
+    steps = lab.explain("the cat saw the dog", 6)
+    expected = torch.tensor([[step.embedding, step.encoding, step.sum] for step in steps], **FLOAT64).mT
+    agree(list(map(number, page.locator("#sums td").all_text_contents())), expected.flatten())
+    page.press("[name=base]", "Home")
+    waves = settled(page).locator("#sums td:nth-child(3)").all_text_contents()
+    agree(list(map(number, waves)), posenc.Sinusoidal(6, base=2).table(5, **FLOAT64).flatten())
 
 
 def test_the_rotation_takes_one_position_to_the_other(visit):
@@ -87,14 +82,24 @@ def test_the_rotation_takes_one_position_to_the_other(visit):
 def test_scores(visit):
     page = visit("shift=300&scoreCell=25,4&alibiHead=2&t5Head=3&placesBack=50")
     word, at = embeddings(page, ["lion"], 16).expand(2, -1), torch.tensor([325, 304])
-    for name, pe in (("added", posenc.Sinusoidal(16)), ("rotated", posenc.Rotary(16))):
+    for name, pe in (("added", posenc.Sinusoidal(16)), ("rotary", posenc.Rotary(16))):
         query, key = pe(word, at)
-        agree(slot(page, "rotary-readout", name), query @ key / 4)
+        agree(reading(page, f"{name}-chart"), [query @ key / 4])
     near = posenc.ALiBi(8).at(-torch.arange(32), torch.float64)[2].softmax(0)[:4].sum()
     assert page.text_content("#alibi-readout [data-slot=near]") == f"{near:.0%}"
+    agree(reading(page, "alibi-chart"), posenc.ALiBi(8).at(torch.tensor([-4]), torch.float64)[2])
     t5 = models.trained()["t5"].encoding.at(-torch.arange(161), torch.float32)
     agree(slot(page, "t5-readout", "bias"), t5[3, 50])
     agree([call(page, "transformer", "t5Bias", 1, back) for back in range(161)], t5[1])
+
+
+def test_a_bucket_is_called_untrained_from_the_first_that_training_did_not_reach(visit):
+    buckets = torch.tensor(posenc.functional.t5_buckets(bidirectional=False)[128::-1])
+    first = int((buckets > buckets[models.TRAINED_LENGTH - 1]).nonzero()[0])
+    page = visit(f"placesBack={first - 1}&at=scores")
+    assert "which it learned" in page.inner_text("#t5-readout")
+    page.press("[name=placesBack]", "ArrowRight")
+    assert "untrained" in settled(page).inner_text("#t5-readout")
 
 
 @pytest.mark.parametrize("scheme", posenc.SCHEMES)
@@ -127,11 +132,24 @@ def test_bfloat16_angles(visit):
     agree(slot(page, "precision-readout", "error"), (rounded - pe.table(32, offset=4096, **FLOAT64)).abs().max())
 
 
+@pytest.mark.parametrize(("fragment", "position"), [("", 257), ("start=4096&roundedCell=20,0", 4116)])
+def test_the_positions_that_merge(visit, fragment, position):
+    page = visit(fragment)
+    stored = torch.arange(2 * position).bfloat16().long()
+    first, *_, last = (stored == stored[position]).nonzero().flatten().tolist()
+    said = re.findall(r"[\d,]+", page.text_content("#merge-readout"))
+    assert list(map(number, said)) == [first, last, stored[position]]
+    rows = [row.split("\t") for row in page.locator("#digits tr").all_inner_texts()]
+    assert rows == [[f"{n:,}", f"{n:b}", f"{stored[n]:,}"] for n in range(position - 2, position + 3)]
+    start = number(page.text_content("#precision-readout [data-slot=start]"))
+    sizes = stored[int(start) : int(start) + 32].unique(return_counts=True)[1]
+    assert page.locator("#rounded-chart > svg line.second").count() == (sizes > 1).sum()
+
+
 def test_image_patches(visit):
     page = visit("patch=9,5")
     blank = torch.zeros(1, 196, 256, **FLOAT64)
     grid = posenc.SinusoidalGrid(256)(blank, posenc.positions.grid(14, 14))
     for name, table in (("flat", posenc.Sinusoidal(256)(blank)), ("grid", grid)):
         similarity = cosine_similarity(table[0], table[0, 9 * 14 + 5]).view(14, 14)
-        agree(slot(page, "image-readout", name + "Beside"), similarity[9, 4])
-        agree(slot(page, "image-readout", name + "Above"), similarity[8, 5])
+        agree(reading(page, f"{name}-chart"), [similarity[9, 4], similarity[8, 5]])

@@ -5,6 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from posenc.lab import explorer
+from tests.lab.pages import PHONE, cut_off, needs_touch, settled
 
 pytestmark = pytest.mark.browser
 MARKUP = '</script><img/src=x/onerror=alert(1)> {{7*7}} "a&amp;b" <!-- 獅子 שלום 👩‍👩‍👧'
@@ -15,12 +16,6 @@ LOOK = """element => {
     for (const label of section.querySelectorAll("label")) label.remove();
     return [section.innerHTML, ...[...element.closest("section").querySelectorAll("canvas")].map(c => c.toDataURL())];
 }"""
-
-
-def settled(page):
-    page.evaluate("new Promise(resolve => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
-    page.wait_for_selector("main[aria-busy=false]", state="attached")
-    return page
 
 
 def words(page):
@@ -44,7 +39,6 @@ def test_every_slider_changes_its_section_by_keyboard_at_both_ends(visit):
 
 def test_words_swap_by_keyboard_and_keep_the_focus(visit):
     page = visit()
-    page.click("#restore")
     page.locator("#words button").nth(1).press("Enter")
     for key in ("Tab", "Tab", "Tab", "Space"):
         page.keyboard.press(key)
@@ -55,13 +49,37 @@ def test_words_swap_by_keyboard_and_keep_the_focus(visit):
 
 
 def test_swapping_equal_words_moves_nothing(visit):
-    page = visit("sentence=dog+bites+dog&causal=true")
+    page = visit("sentence=dog+bites+dog&order=2,1,0&causal=true")
     assert set(page.locator(".vectors td:last-child").all_text_contents()) == {"0.000"}
 
 
-def test_an_edit_keeps_the_typed_order_and_drops_a_picked_word(visit):
+def test_the_first_swap_in_a_new_sentence_gives_the_lesson(visit):
+    page = visit("sentence=a+b+c&order=2,1,0")
+    page.fill("[name=sentence]", "dog bites man")
+    for word in ("dog", "man"):
+        page.get_by_role("button", name=word, exact=True).click()
+    assert words(page) == ["man", "bites", "dog"]
+    assert (page.locator("#without-positions .moved").count(), page.locator("#with-positions .moved").count()) == (0, 3)
+
+
+def test_the_numbers_of_the_context_vectors_open_by_keyboard(visit):
+    page = visit(**PHONE)
+    for summary in page.locator("#problem summary").all():
+        summary.press("Enter")
+    assert page.locator("#problem details td:visible").count() == 2 * 5 * 8 * 2
+    assert cut_off(page) == []
+
+
+def test_a_tap_opens_the_numbers_and_chooses_a_cell(visit):
+    page = needs_touch(visit("dim=10&length=10", has_touch=True, **PHONE))
+    page.locator("#problem summary").first.tap()
+    assert page.locator("#without-numbers td:visible").count() == 5 * 8 * 2
+    page.tap("#table-chart", position={"x": 60, "y": 15})
+    assert settled(page).inner_text("#table-chart-reading").startswith("At position 0, channel 0: ")
+
+
+def test_an_edit_drops_a_picked_word(visit):
     page = visit()
-    page.click("#restore")
     page.locator("#words button").first.click()
     page.fill("[name=sentence]", "האריה הורג את הנמר")
     assert words(page)[0] == "האריה"
@@ -77,18 +95,49 @@ def test_another_model_runs_with_its_own_scheme_and_labels_its_answers(visit):
     assert page.get_by_role("img", name="2: l, answered a, right", exact=True).count() == 1
 
 
-def test_a_cell_is_chosen_by_pointer_or_by_arrows(visit):
-    page = visit("dim=10&length=10")
+def test_a_cell_is_chosen_by_a_click_or_arrows_and_stays_chosen(visit):
+    page = visit("dim=10&length=10&at=sinusoid")
     chosen = page.locator("#cell-formula :is([data-slot=position], [data-slot=channel])")
-    canvas = page.locator("#table-chart canvas")
-    canvas.scroll_into_view_if_needed()
-    settled(page)
-    box = canvas.bounding_box()
-    page.mouse.move(box["x"] + 0.75 * box["width"], box["y"] + 0.35 * box["height"])
+    box = settled(page).locator("#table-chart canvas").bounding_box()
+
+    def at(row, column):
+        return box["x"] + (column + 0.5) / 10 * box["width"], box["y"] + (row + 0.5) / 10 * box["height"]
+
+    page.mouse.click(*at(3, 7))
+    page.mouse.move(*at(9, 0), steps=4)
     assert chosen.all_text_contents()[:2] == ["3", "7"]
     for key in ("ArrowDown", "ArrowLeft", "Shift+ArrowLeft"):
         page.press("#table-chart", key)
     assert chosen.all_text_contents()[:2] == ["4", "0"]
+
+
+def test_every_picture_of_cells_says_what_is_under_its_cursor(visit):
+    page = visit()
+    assert page.locator(".chart:has(canvas):not([tabindex])").count() == 0
+    for chart in page.locator(".chart[tabindex]").all():
+        readings = set()
+        for key in ("ArrowLeft", "ArrowRight"):
+            chart.press(key)
+            readings.add(settled(page).inner_text(f"#{chart.get_attribute('id')}-reading"))
+        assert len(readings) == 2
+
+
+def test_a_colour_key_says_when_it_clips_and_one_place_is_singular(visit):
+    page = visit("alibiHead=0&placesBack=1")
+    assert "−8 or less" in page.inner_text("#alibi-chart .legend")
+    assert "A key 1 place back" in page.inner_text("#t5-readout")
+    page.press("[name=alibiHead]", "End")
+    assert "or less" not in settled(page).inner_text("#alibi-chart .legend")
+
+
+def test_each_line_of_the_accuracy_chart_has_its_name_beside_it(visit):
+    page = visit(**PHONE)
+    names = page.locator("#accuracy-chart text.end").all()
+    assert [name.text_content() for name in names] == page.locator("[name=model] + span").all_text_contents()
+    middles = "lines => lines.map(line => line.getBBox().y + line.getBBox().height / 2)"
+    heights = [float(name.get_attribute("y")) for name in names]
+    lanes = page.eval_on_selector_all("#accuracy-chart polyline.wedge", middles)
+    assert [min(heights, key=lambda y: abs(y - 4 - lane)) for lane in lanes] == heights
 
 
 def test_the_address_brings_a_view_back(visit):
@@ -114,9 +163,44 @@ def test_a_link_in_the_contents_keeps_the_settings(visit):
     assert page.input_value("[name=dim]") == "8"
 
 
+def test_back_and_forward_keep_the_settings_but_a_pasted_address_replaces_them(visit):
+    page = visit()
+    page.get_by_role("link", name="The sinusoid").click()
+    page.press("[name=dim]", "End")
+    page.wait_for_url("**dim=256**")
+    for step, section in (("back", ""), ("forward", "&at=sinusoid")):
+        page.evaluate(f"history.{step}()")
+        page.wait_for_function("hash => location.hash === hash", arg=f"#dim=256{section}")
+        assert page.input_value("[name=dim]") == "256"
+    page.evaluate("location.hash = 'length=8'")
+    page.wait_for_function("document.forms[0].dim.value === '64'")
+    page.evaluate("history.back()")
+    page.wait_for_function("document.forms[0].dim.value === '256'")
+
+
+@pytest.mark.parametrize("size", [{"width": 667, "height": 375}, {"width": 1100, "height": 800}])
+def test_the_reader_stays_in_place_when_the_window_changes(visit, size):
+    page = visit(**PHONE)
+    for word in page.locator("#words button").all()[:2]:
+        word.click()
+    page.evaluate("document.querySelector('#trained h2').scrollIntoView()")
+    for window in (size, PHONE):
+        settled(page).set_viewport_size(window)
+        assert abs(settled(page).locator("#trained h2").bounding_box()["y"]) < 5
+
+
+def test_what_an_address_cannot_have_is_said(visit):
+    assert not visit("base=1e3&dim=8&at=sinusoid").is_visible("#notice")
+    page = visit("base=500&dim=5&colour=<b>red&at=sinusoid")
+    said = page.inner_text("#notice")
+    assert all(part in said for part in ("base=500, so it shows 100.", "dim=5, so it shows 6.", "no setting “colour”"))
+    page.get_by_role("button", name="Dismiss").click()
+    assert not page.is_visible("#notice")
+
+
 def test_a_damaged_address_gives_a_working_page(visit):
     page = visit("dim=1e9&base=x&model=gpt&swap=constructor&head=99&order=9,9&picked=77&cell=-4,z&theme=%&at=nowhere")
-    assert words(page) == explorer.SENTENCE.split()[::-1]
+    assert words(page) == explorer.SENTENCE.split()
     assert "30 of 30" in page.inner_text("#answers-readout")
     assert "NaN" not in page.inner_html("main")
 
@@ -126,7 +210,7 @@ def test_markup_and_any_script_show_as_typed(visit, tmp_path):
     typed = visit()
     typed.fill("[name=sentence]", MARKUP)
     for page in (typed, visit(f"sentence={quote(MARKUP)}"), visit(url=(tmp_path / "given.html").as_uri())):
-        assert words(page) == MARKUP.split()[::-1]
+        assert words(page) == MARKUP.split()
         assert page.locator("#sums bdi").all_text_contents() == MARKUP.split()
         assert page.locator("img").count() == 0
     typed.fill("[name=text]", "<b>獅👩‍👩‍👧")
@@ -146,7 +230,7 @@ def test_markup_and_any_script_show_as_typed(visit, tmp_path):
         ("sentence", "  ", "Type a few words"),
         ("sentence", "alone", "One word has no order"),
         ("sentence", "word " * 5000, "5,000 words"),
-        ("sentence", "w" * 100_000, "100,000 characters"),
+        ("sentence", "w" * 100_000, "1 word and 100,000 characters"),
         ("text", "", "Type something"),
         ("text", "ab" * 50_000, "your first 128"),
         ("text", "".join(map(chr, range(0x4E00, 0x4F00))), "your first 64"),
@@ -157,7 +241,7 @@ def test_empty_or_long_input_gets_a_message(visit, name, text, message):
     page = visit(width=360)
     page.fill(f"[name={name}]", text)
     assert message in settled(page).inner_text(f"#{name}-message")
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert cut_off(page) == []
 
 
 def test_the_learned_table_ends_and_alibi_goes_on(visit):
@@ -166,7 +250,7 @@ def test_the_learned_table_ends_and_alibi_goes_on(visit):
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(visit):
-    light, dark = (visit(color_scheme=scheme) for scheme in ("light", "dark"))
+    light, dark = (visit(theme=scheme) for scheme in ("light", "dark"))
     assert light.evaluate(PICTURES) != dark.evaluate(PICTURES)
     dark.select_option("[name=theme]", "light")
     assert light.evaluate(PICTURES) == settled(dark).evaluate(PICTURES)
@@ -177,4 +261,4 @@ def test_charts_follow_a_window_that_shrinks_to_a_phone(visit):
     for width in (1, 320):
         page.set_viewport_size({"width": width, "height": 700})
         settled(page)
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert cut_off(page) == []

@@ -28,10 +28,10 @@ function drawIndex({ index }) {
     vector.forEach((value, channel) => {
       const [x, y] = [chart.across(channel) + (side - 1) * width, chart.up(Math.max(value, 0))];
       const height = Math.max(1, Math.abs(chart.up(value) - chart.up(0)));
-      chart.draw("rect", { class: `dot ${side ? "second" : "first"}`, x, y, width: width - 1, height });
+      chart.draw("rect", { class: side ? "bar second hollow" : "bar first", x, y, width: width - 2, height });
     });
   });
-  chart.legend({ lion: "first thick", tiger: "second thick" });
+  chart.legend({ lion: "bar first", tiger: "bar second hollow" });
   fillSlots("index-readout", { index: grouped(index), similarity: fixed(cosine(lion, tiger), 5) });
 }
 
@@ -44,13 +44,9 @@ function drawShare({ words }) {
   });
   lengths.forEach((length, row) => {
     for (const index of range(length, 1)) chart.dot(index / length, row, "first", 3);
-    chart.dot(3 / length, row, "second", 6.5);
+    chart.dot(3 / length, row, "second hollow", 6);
   });
-  chart.line(
-    lengths.map((length, row) => [3 / length, row]),
-    "second dashed",
-  );
-  chart.legend({ "a word": "first thick", "the third word": "second thick" });
+  chart.legend({ "a word": "dot first", "the third word": "dot second hollow" });
   fillSlots("share-readout", { words, third: fixed(3 / words, 3), step: fixed(1 / words, 3) });
 }
 
@@ -75,6 +71,7 @@ function drawCounter({ count, smooth }) {
     );
     chart.dot(count, height(bit, count), "second", 5);
   }
+  chart.legend({ "a channel, from 0 to 1": "first", "your position": "rule", "its code": "dot second" });
   const values = range(BITS).map((bit) => fixed((level(bit, count) + 1) / 2, smooth ? 2 : 0));
   fillSlots("counter-readout", { count, values: values.join(", ") });
 }

@@ -14,13 +14,13 @@ export function measureCharts() {
 
 /**
  * Replace the content of `id` with empty axes. An axis is `{ label, domain: [from, to] }`, and may have `ticks`, a
- * `format` for them, or `whole` to keep them at integers. Without a `height` the plotting area is square.
+ * `format` for them, or `whole` to keep them at integers. The plotting area is square, or as low as `height`.
  */
 export function axes(id, { x, y, height, left = MARGIN.left }) {
   const host = byId(id);
   const width = widths.get(host);
   const area = { left, top: MARGIN.top, width: width - left - MARGIN.right };
-  area.height = height ?? area.width;
+  area.height = Math.min(height ?? Infinity, area.width);
   const bottom = area.top + area.height;
   const across = scale(x.domain, area.left, area.left + area.width);
   const up = scale(y.domain, bottom, area.top);
@@ -56,16 +56,30 @@ export function axes(id, { x, y, height, left = MARGIN.left }) {
         y.domain.map((end) => [at, end]),
         "rule",
       ),
+    band: (from, to) =>
+      draw("rect", {
+        class: "band",
+        x: across(from),
+        y: area.top,
+        width: across(to) - across(from),
+        height: area.height,
+      }),
     legend: (entries) => host.append(legend(entries)),
   };
 }
 
-/** `entries` maps each label to the classes of its line. */
+/** `entries` maps each label to the classes of its mark. */
 export function legend(entries) {
-  const swatch = (style) =>
-    svg("svg", { width: 24, height: 10 }, svg("path", { class: `line ${style}`, d: "M1,5h22" }));
-  const items = Object.entries(entries).map(([label, style]) => html("span", {}, swatch(style), label));
+  const items = Object.entries(entries).map(([label, style]) =>
+    html("span", {}, svg("svg", { width: 24, height: 14 }, swatch(style)), label),
+  );
   return html("div", { class: "legend" }, items);
+}
+
+function swatch(style) {
+  if (style.includes("dot")) return svg("circle", { class: style, cx: 12, cy: 7, r: style.includes("hollow") ? 6 : 4 });
+  if (/bar|band|wedge/.test(style)) return svg("rect", { class: style, x: 6, y: 1, width: 12, height: 12 });
+  return svg("path", { class: `line ${style}`, d: "M1,7h22" });
 }
 
 function scale([from, to], start, end) {
@@ -79,5 +93,5 @@ function ticks({ domain, whole, format = grouped, ticks: given }, room) {
   const step = [1, 2, 5, 10].map((digit) => digit * power).find((candidate) => candidate >= least);
   const first = Math.ceil(low / step);
   const round = range(Math.floor(high / step + 1e-9) - first + 1, first).map((index) => index * step);
-  return (given ?? round).map((value) => [value, format(value)]);
+  return (given ?? round).map((value) => [value || 0, format(value || 0)]); // never −0
 }

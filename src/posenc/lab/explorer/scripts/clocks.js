@@ -9,7 +9,7 @@ import { cosine, range } from "explorer/vectors.js";
 const DIM = 16;
 const CLOCKS = 6;
 const FURTHEST = 100;
-const WIDTHS = { 2: "faint", 16: "second dashed", 512: "first" };
+const WIDTHS = { 2: "faint thin", 16: "second dashed", 512: "first" };
 
 /** The sine points right and the cosine up, so a growing angle goes clockwise from twelve. */
 const tip = (angle, radius) => [radius * Math.sin(angle), -radius * Math.cos(angle)];
@@ -36,7 +36,8 @@ function drawClocks({ position, offset, pair }) {
     "clock-faces",
     range(CLOCKS).map((index) => clock(index, position, offset, index === pair)),
   );
-  fill("clock-key", legend({ [`position ${position}`]: "first", [`position ${position + offset}`]: "second dashed" }));
+  const hands = { [`p = ${position}`]: "first", [`p + k = ${position + offset}`]: "second dashed" };
+  fill("clock-key", legend({ ...hands, "the turn ωk": "wedge second" }));
   const [before, turn, after] = [position, offset, position + offset].map((at) => sinusoid(at, DIM).slice(2 * pair));
   const numbers = {
     sinBefore: before[0],
@@ -61,9 +62,10 @@ function drawSimilarity({ position, offset }) {
     const here = sinusoid(position, Number(width));
     const points = range(FURTHEST + 1).map((k) => [k, cosine(here, sinusoid(position + k, Number(width)))]);
     chart.line(points, style);
-    chart.dot(...points[offset], style);
+    chart.dot(...points[offset], style.split(" ")[0]);
   }
-  chart.legend(Object.fromEntries(Object.entries(WIDTHS).map(([width, style]) => [`width ${width}`, style])));
+  const widths = Object.entries(WIDTHS).map(([width, style]) => [`width ${width}`, style]);
+  chart.legend({ ...Object.fromEntries(widths), "your offset": "rule" });
 }
 
 export function addClocks() {

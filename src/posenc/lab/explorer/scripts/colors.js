@@ -22,24 +22,21 @@ function themeTable() {
   return tables.get(root.dataset.theme);
 }
 
-/** Blue below zero and orange above, in every picture. Without zero, the end nearest to it is pale. */
+/** The higher a value, the more it stands out from the page, in every picture. */
 export function colorScale(low, high) {
   const table = themeTable();
-  const neutral = clamp(0, low, high);
-  const limit = Math.max(neutral - low, high - neutral);
-  const rgb = (value) => table[Math.round(((clamp((value - neutral) / limit, -1, 1) + 1) / 2) * (STEPS - 1))];
+  const rgb = (value) => table[Math.round(clamp((value - low) / (high - low || 1), 0, 1) * (STEPS - 1))];
   return { low, high, rgb, css: (value) => `rgb(${rgb(value)})` };
 }
 
-export function colorKey({ low, high, css }, quantity) {
+/** An end of the key says so if any value of `rows` lies beyond it. */
+export function colorKey({ low, high, css }, quantity, rows) {
   const stops = range(17).map((step) => css(low + ((high - low) * step) / 16));
   const bar = html("i", { class: "ramp", style: `background: linear-gradient(to right, ${stops})` });
-  return html(
-    "div",
-    { class: "legend" },
-    html("span", {}, quantity),
-    html("span", {}, grouped(low), bar, grouped(high)),
-  );
+  const has = (test) => rows.some((row) => row.some(test));
+  const lowest = grouped(low) + (has((value) => value < low - 1e-9) ? " or less" : "");
+  const highest = grouped(high) + (has((value) => value > high + 1e-9) ? " or more" : "");
+  return html("div", { class: "legend" }, html("span", {}, quantity), html("span", {}, lowest, bar, highest));
 }
 
 const bytes = (hex) => [1, 3, 5].map((start) => Number.parseInt(hex.slice(start, start + 2), 16));

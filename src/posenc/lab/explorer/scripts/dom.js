@@ -35,3 +35,7 @@ export const fixed = (value, digits) =>
 const thousands = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
 export const grouped = (value) => thousands.format(value).replace("-", "−");
 export const percent = (share) => `${Math.round(100 * share)}%`;
+export const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+export const rough = (value) => threeDigits.format(value || 0).replace("-", "−");

@@ -29,17 +29,17 @@ export const sinusoidInBfloat16 = (position, dim) =>
 
 export const gridSinusoid = (row, column, dim) => [...sinusoid(row, dim / 2), ...sinusoid(column, dim / 2)];
 
-/** RoPE, which pairs each channel of the first half with the same channel of the second. */
-export function rotate(vector, position) {
+/**
+ * RoPE, which pairs each channel of the first half with the same channel of the second. Each channel takes the angle of
+ * its `pairOf`, which a bug gets wrong.
+ */
+export function rotate(vector, position, pairOf = (channel) => channel % (vector.length / 2)) {
   const half = vector.length / 2;
-  const turned = [...vector];
-  for (let pair = 0; pair < half; pair++) {
-    const angle = position * frequency(pair, vector.length);
-    const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
-    turned[pair] = vector[pair] * cos - vector[pair + half] * sin;
-    turned[pair + half] = vector[pair] * sin + vector[pair + half] * cos;
-  }
-  return turned;
+  return vector.map((value, channel) => {
+    const angle = position * frequency(pairOf(channel), vector.length);
+    const partner = channel < half ? -vector[channel + half] : vector[channel - half];
+    return value * Math.cos(angle) + partner * Math.sin(angle);
+  });
 }
 
 /** T5's bucket, in a decoder, for a key that is so many places before the query. */

@@ -1,38 +1,60 @@
-/** A matrix as a picture, with a cursor that follows the pointer or the arrow keys. */
+/** A matrix as a picture, with a colour key, a cursor, and the number under the cursor in words. */
 
 import { axes } from "explorer/chart.js";
 import { colorKey, colorScale } from "explorer/colors.js";
-import { html } from "explorer/dom.js";
-import { get, set } from "explorer/state.js";
-import { clamp } from "explorer/vectors.js";
+import { addCursor, chosen } from "explorer/cursor.js";
+import { byId, fixed, grouped, html, setText } from "explorer/dom.js";
 
-const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+/** What row or column `index` stands for. */
+export const labelAt = ({ first = 0, step = 1, names }, index) => names?.[index] ?? first + step * index;
 
-/** The `[row, column]` that a cursor's text names, kept inside the matrix. */
-export function cell(text, rows, columns) {
-  const parts = text.split(",");
-  return [rows, columns].map((count, axis) => clamp(Number.parseInt(parts[axis], 10) || 0, 0, count - 1));
+/** The axis of a chart for `count` cells. Cells that have `names` are at even steps, whatever those are. */
+export function cellAxis({ label, first = 0, step = 1, names }, count) {
+  const domain = [first - step / 2, first + step * (count - 0.5)];
+  const format = names ? (index) => `${names[index]}` : grouped;
+  return { label: step > 1 ? `${label} (one in ${grouped(step)})` : label, domain, whole: true, format };
 }
 
 /**
- * Row 0 is at the top, and labelled `firstRow`. A short or missing row leaves its cells blank.
- * `cursor` names the hidden control that holds the cursor.
+ * Row 0 is at the top. `x` and `y` are as `cellAxis` takes them. A short or missing row leaves cells of `shape` empty,
+ * and `blank` says why. `reading` may reword what is said of the chosen cell.
  */
-export function heatmap(id, values, options) {
-  const { x, y, quantity, limits = [-1, 1], height, left, cursor, firstRow = 0, firstColumn = 0 } = options;
-  const [rows, columns] = options.shape ?? [values.length, values[0].length];
-  const chart = axes(id, {
-    x: { label: x, domain: [firstColumn - 0.5, firstColumn + columns - 0.5], whole: true },
-    y: { label: y, domain: [firstRow + rows - 0.5, firstRow - 0.5], whole: true },
-    height,
-    left,
-  });
+export function heatmap(state, id, values, options) {
+  const { x, y, quantity, limits = [-1, 1], height, left, blank = "masked" } = options;
+  const { format = (value) => fixed(value, 6), reading = (text) => text } = options;
+  const shape = options.shape ?? [values.length, values[0].length];
+  const [rows, columns] = shape;
+  const down = cellAxis(y, rows);
+  const chart = axes(id, { x: cellAxis(x, columns), y: { ...down, domain: down.domain.toReversed() }, height, left });
   const colors = colorScale(...limits);
+  const key = colorKey(colors, quantity, values);
+  if (values.length < rows || values[0].length < columns) {
+    key.append(html("span", {}, html("i", { class: "ramp blank" }), blank));
+  }
   chart.host.prepend(canvas(values, rows, columns, colors, chart.area));
-  chart.host.append(colorKey(colors, quantity));
+  chart.host.append(key);
   chart.host.classList.add("heatmap");
-  if (cursor) addCursor(chart, cursor, rows, columns);
-  return chart;
+
+  const [row, column] = chosen(state, id, shape);
+  addCursor(chart, [row, column], shape);
+  const value = values[row]?.[column];
+  const where = `${y.label} ${grouped(labelAt(y, row))}, ${x.label} ${grouped(labelAt(x, column))}`;
+  const text = `At ${where}: ${value === undefined ? blank : `${quantity} ${format(value)}`}.`;
+  setText(byId(`${id}-reading`), reading(text));
+  return { ...chart, row, column };
+}
+
+/** The similarity of each patch to the chosen one. That to itself is 1, so the reading is of its neighbours. */
+export function patchMap(state, id, similarity, options) {
+  const { x, y, format = (value) => fixed(value, 6) } = options;
+  const [row, column] = chosen(state, id, [similarity.length, similarity[0].length]);
+  const next = (index, count) => (index ? index - 1 : Math.min(1, count - 1));
+  const beside = similarity[row][next(column, similarity[0].length)];
+  const above = similarity[next(row, similarity.length)][column];
+  const patch = `row ${labelAt(y, row)}, column ${labelAt(x, column)}`;
+  const reading = () =>
+    `The patch at ${patch} has a similarity of ${format(beside)} to the next in its row, and ${format(above)} to the next in its column.`;
+  heatmap(state, id, similarity, { ...options, quantity: "cosine similarity", reading });
 }
 
 function canvas(values, rows, columns, colors, area) {
@@ -48,29 +70,4 @@ function canvas(values, rows, columns, colors, area) {
   const element = html("canvas", { width: columns, height: rows, style: style.join("; ") });
   element.getContext("2d").putImageData(image, 0, 0);
   return element;
-}
-
-function addCursor({ host, area, draw }, name, rows, columns) {
-  const [row, column] = cell(get(name), rows, columns);
-  const [width, height] = [area.width / columns, area.height / rows];
-  const [x, y] = [area.left + column * width, area.top + row * height];
-  for (const style of ["halo", "cursor"]) {
-    draw("rect", { class: style, x: x - 2, y: y - 2, width: width + 4, height: height + 4, rx: 2 });
-  }
-
-  const point = (event) => {
-    const box = host.getBoundingClientRect();
-    const i = Math.floor((event.clientY - box.top - area.top) / height);
-    const j = Math.floor((event.clientX - box.left - area.left) / width);
-    if (i >= 0 && i < rows && j >= 0 && j < columns) set(name, [i, j]);
-  };
-  host.onpointermove = point;
-  host.onpointerdown = point;
-  host.onkeydown = (event) => {
-    const move = MOVES[event.key];
-    if (!move || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    const step = event.shiftKey ? 10 : 1;
-    set(name, [clamp(row + step * move[0], 0, rows - 1), clamp(column + step * move[1], 0, columns - 1)]);
-  };
 }

@@ -1,9 +1,12 @@
 import { addAttempts } from "explorer/attempts.js";
+import { addBugs } from "explorer/bugs.js";
 import { measureCharts } from "explorer/chart.js";
 import { addClocks } from "explorer/clocks.js";
 import { addLimits } from "explorer/limits.js";
 import { addModels } from "explorer/models.js";
 import { addOrder } from "explorer/order.js";
+import { addReal } from "explorer/real.js";
+import { followWidth } from "explorer/resizing.js";
 import { addScores } from "explorer/scores.js";
 import { addSinusoid } from "explorer/sinusoid.js";
 import { get, start } from "explorer/state.js";
@@ -21,16 +24,11 @@ function applyTheme() {
 start(() => {
   applyTheme();
   measureCharts();
-  for (const add of [addOrder, addAttempts, addSinusoid, addClocks, addScores, addModels, addLimits]) add();
+  const sections = [addOrder, addAttempts, addSinusoid, addClocks, addScores, addModels, addLimits, addReal, addBugs];
+  for (const add of sections) add();
 });
 
-let width = document.forms[0].clientWidth;
-addEventListener("resize", () => {
-  if (width === document.forms[0].clientWidth) return; // a phone's address bar changes only the height
-  width = document.forms[0].clientWidth;
-  measureCharts();
-  refresh();
-});
+followWidth();
 
 function changeTheme() {
   applyTheme();

@@ -1,6 +1,7 @@
 /** 1. Attention cannot see order. */
 
 import { attend } from "explorer/attention.js";
+import { card } from "explorer/cards.js";
 import { colorKey, colorScale } from "explorer/colors.js";
 import { byId, fill, fixed, html } from "explorer/dom.js";
 import { sinusoid } from "explorer/encodings.js";
@@ -11,12 +12,11 @@ import { add, distance, range } from "explorer/vectors.js";
 const DIM = 8;
 const [sentenceInput] = document.getElementsByName("sentence");
 
-/** The typed index of the word at each place. What is neither "typed" nor a permutation stands for the reversal. */
+/** The typed index of the word at each place. What is no permutation stands for the typed order. */
 function permutation(text, count) {
-  if (text === "typed") return range(count);
   const order = text.split(",").map(Number);
   const isWhole = order.length === count && range(count).every((index) => order.includes(index));
-  return isWhole ? order : range(count).reverse();
+  return isWhole ? order : range(count);
 }
 
 /** Equal words cannot be told apart, so the second "the" of one order is the second "the" of the other. */
@@ -52,13 +52,12 @@ function drawWords(state) {
   fill("sentence-message", message);
   fill("words", buttons);
   byId("words").dir = sentenceInput.matches(":dir(rtl)") ? "rtl" : "ltr";
-  buttons[focused]?.focus();
+  buttons[focused]?.focus({ preventScroll: true });
 }
 
 function strip(vector, colors) {
   const stops = vector.map((value, channel) => `${colors.css(value)} 0 ${(100 * (channel + 1)) / DIM}%`);
-  const title = vector.map((value) => fixed(value, 6)).join(" ");
-  return html("td", {}, html("div", { class: "strip", title, style: `background: linear-gradient(90deg, ${stops})` }));
+  return html("td", {}, html("div", { class: "strip", style: `background: linear-gradient(90deg, ${stops})` }));
 }
 
 function drawVectors(state) {
@@ -66,26 +65,24 @@ function drawVectors(state) {
   const order = permutation(state.order, words.length);
   const reordered = order.map((index) => words[index]);
   const colors = colorScale(-2, 2);
+  const shown = [];
 
   for (const [id, hasPositions] of Object.entries({ without: false, with: true })) {
     const before = contextVectors(words, hasPositions, state.causal);
-    const after = contextVectors(reordered, hasPositions, state.causal);
+    const inNewOrder = contextVectors(reordered, hasPositions, state.causal);
+    const after = words.map((_, index) => inNewOrder[placeOf(index, words, reordered)]);
     const rows = words.map((word, index) => {
-      const moved = after[placeOf(index, words, reordered)];
-      const length = distance(before[index], moved);
+      const length = distance(before[index], after[index]);
       const number = html("td", { class: length < 1e-9 ? "still" : "moved" }, fixed(length, 3));
-      return html(
-        "tr",
-        {},
-        html("th", { scope: "row" }, html("bdi", {}, word)),
-        strip(before[index], colors),
-        strip(moved, colors),
-        number,
-      );
+      const name = html("th", { scope: "row" }, html("bdi", {}, word));
+      return html("tr", {}, name, strip(before[index], colors), strip(after[index], colors), number);
     });
+    const cards = words.map((word, index) => card(word, "", { "as typed": before[index], reordered: after[index] }));
     fill(`${id}-positions`, rows);
+    fill(`${id}-numbers`, cards);
+    shown.push(...before, ...after);
   }
-  fill("order-key", colorKey(colors, "value of a channel"));
+  fill("order-key", colorKey(colors, "value of each of 8 channels", shown));
   fill("order-verdict", verdict(words, reordered, state.causal));
 }
 
@@ -106,7 +103,7 @@ export function addOrder() {
   const current = () => permutation(get("order"), read(get("sentence")).words.length);
   byId("reverse").onclick = () => reorder(current().reverse());
   byId("shuffle").onclick = () => reorder(shuffled(current()));
-  byId("restore").onclick = () => reorder("typed");
-  sentenceInput.addEventListener("input", () => set("picked", ""));
+  byId("restore").onclick = () => reorder("");
+  sentenceInput.addEventListener("input", () => reorder(""));
   for (const draw of [drawWords, drawVectors]) watch("problem", draw);
 }

@@ -3,9 +3,9 @@
 import { score } from "explorer/attention.js";
 import { axes } from "explorer/chart.js";
 import { data } from "explorer/data.js";
-import { fillSlots, fixed, percent } from "explorer/dom.js";
+import { counted, fillSlots, fixed, percent } from "explorer/dom.js";
 import { bucket, rotate, sinusoid } from "explorer/encodings.js";
-import { cell, heatmap } from "explorer/heatmap.js";
+import { heatmap } from "explorer/heatmap.js";
 import { embedding } from "explorer/sentence.js";
 import { watch } from "explorer/state.js";
 import { t5Bias } from "explorer/transformer.js";
@@ -13,34 +13,34 @@ import { add, range, softmax, sum } from "explorer/vectors.js";
 
 const DIM = 16;
 const LENGTH = 32;
-const AXES = { x: "key position", y: "query position" };
+const WORD = embedding("lion", DIM);
+export const AXES = { x: { label: "key position" }, y: { label: "query position" } };
+const CAUSAL = { ...AXES, quantity: "bias", shape: [LENGTH, LENGTH] };
+/** The range of the scores of one repeated word. */
+export const LIMITS = { sinusoidal: [1, 4.5], rotary: [0, 1] };
 
-const everyPair = (vectors) => vectors.map((query) => vectors.map((key) => score(query, key)));
 const causalBias = (bias) => range(LENGTH).map((query) => range(query + 1).map((key) => bias(query - key)));
+
+/** Query by key. `place` and `turn` are as in `run` of transformer.js. */
+export function repeatedWordScores(scheme, { place = (index) => index, turn = rotate }) {
+  const encode = (position) => (scheme === "rotary" ? turn(WORD, position) : add(WORD, sinusoid(position, DIM)));
+  const vectors = range(LENGTH).map((index) => encode(place(index)));
+  return vectors.map((query) => vectors.map((key) => score(query, key)));
+}
 
 function drawRotary(state) {
   const { shift } = state;
-  const word = embedding("lion", DIM);
-  const positions = range(LENGTH, shift);
-  const added = everyPair(positions.map((position) => add(word, sinusoid(position, DIM))));
-  const rotated = everyPair(positions.map((position) => rotate(word, position)));
-  const options = { ...AXES, quantity: "score", cursor: "scoreCell", firstRow: shift, firstColumn: shift };
-  heatmap("added-chart", added, { ...options, limits: [1, 4.5] });
-  heatmap("rotary-chart", rotated, { ...options, limits: [-1, 1] });
-
-  const [query, key] = cell(state.scoreCell, LENGTH, LENGTH);
-  fillSlots("rotary-readout", {
-    query: query + shift,
-    key: key + shift,
-    added: fixed(added[query][key], 6),
-    rotated: fixed(rotated[query][key], 6),
-  });
+  const options = { x: { ...AXES.x, first: shift }, y: { ...AXES.y, first: shift }, quantity: "score" };
+  for (const [id, scheme] of Object.entries({ "added-chart": "sinusoidal", "rotary-chart": "rotary" })) {
+    const scores = repeatedWordScores(scheme, { place: (index) => index + shift });
+    heatmap(state, id, scores, { ...options, limits: LIMITS[scheme] });
+  }
 }
 
-function drawAlibi({ alibiHead }) {
-  const slope = data.standardSlopes[alibiHead];
+function drawAlibi(state) {
+  const slope = data.standardSlopes[state.alibiHead];
   const scores = causalBias((placesBack) => -slope * placesBack);
-  heatmap("alibi-chart", scores, { ...AXES, quantity: "added to the score", limits: [-8, 0], shape: [LENGTH, LENGTH] });
+  heatmap(state, "alibi-chart", scores, { ...CAUSAL, limits: [-8, 0] });
 
   const weights = softmax(scores.at(-1)).reverse();
   const chart = axes("alibi-weights", {
@@ -52,15 +52,11 @@ function drawAlibi({ alibiHead }) {
   fillSlots("alibi-readout", { slope: `1/${1 / slope}`, near: percent(sum(weights.slice(0, 4))) });
 }
 
-function drawT5({ t5Head, placesBack }) {
+function drawT5(state) {
+  const { t5Head, placesBack } = state;
   const scores = causalBias((back) => t5Bias(t5Head, back));
   const limit = Math.ceil(Math.max(...scores.at(-1).map(Math.abs)));
-  heatmap("t5-chart", scores, {
-    ...AXES,
-    quantity: "added to the score",
-    limits: [-limit, limit],
-    shape: [LENGTH, LENGTH],
-  });
+  heatmap(state, "t5-chart", scores, { ...CAUSAL, limits: [-limit, limit] });
 
   const places = range(161);
   const chart = axes("t5-buckets", {
@@ -68,17 +64,21 @@ function drawT5({ t5Head, placesBack }) {
     y: { label: "bucket", domain: [0, 32] },
   });
   const steps = places.slice(0, -1).flatMap((back) => [back, back + 1].map((edge) => [edge, bucket(back)]));
+  const untrained = places.find((back) => bucket(back) > bucket(data.trainedLength - 1));
+  chart.band(untrained, places.at(-1));
   chart.rule(placesBack);
   chart.line(steps, "first");
   chart.dot(placesBack, bucket(placesBack), "second", 5);
+  chart.legend({ "the bucket": "first", "your key": "dot second", untrained: "band" });
 
   const shared = places.filter((back) => bucket(back) === bucket(placesBack));
   const span = shared.at(-1) === places.at(-1) ? `${shared[0]} and beyond` : `${shared[0]} to ${shared.at(-1)}`;
   fillSlots("t5-readout", {
-    placesBack,
+    placesBack: counted(placesBack, "place"),
     bucket: bucket(placesBack),
     span: shared.length === 1 ? "that distance alone" : `distances ${span}`,
     bias: fixed(t5Bias(t5Head, placesBack), 6),
+    origin: placesBack < untrained ? "which it learned" : "which is untrained: no text reached this bucket",
   });
 }
 

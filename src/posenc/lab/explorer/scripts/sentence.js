@@ -1,7 +1,7 @@
 /** The reader's sentence, and made-up embeddings for its words. */
 
 import { data } from "explorer/data.js";
-import { grouped } from "explorer/dom.js";
+import { counted } from "explorer/dom.js";
 import { range } from "explorer/vectors.js";
 
 const split = (text) => text.split(/\s+/).filter(Boolean);
@@ -12,7 +12,7 @@ export function read(text) {
   const characters = [...words.join(" ")];
   if (words.length === 0) return { words, message: "Type a few words, with spaces between them." };
   if (words.length > data.maxWords || characters.length > data.maxCharacters) {
-    const found = `That is ${grouped(words.length)} words and ${grouped(characters.length)} characters.`;
+    const found = `That is ${counted(words.length, "word")} and ${counted(characters.length, "character")}.`;
     return {
       words: split(characters.slice(0, data.maxCharacters).join("")).slice(0, data.maxWords),
       message: `${found} The page shows only the first ${data.maxWords} words or ${data.maxCharacters} characters.`,

@@ -1,6 +1,6 @@
 /** The state is the values of the page's controls. Those that differ from their defaults are kept in the address. */
 
-import { grouped } from "explorer/dom.js";
+import { byId, grouped } from "explorer/dom.js";
 import { addView, refresh, refreshAll } from "explorer/views.js";
 
 const form = document.forms[0];
@@ -10,6 +10,7 @@ const defaults = new Map(names.map((name) => [name, text(name)]));
 const readers = new Map(names.map((name) => [name, new Set()])); // the views that have read each value
 let section = "";
 let saving;
+let visit; // marks the entries of the history among which Back and Forward keep the settings
 
 /** A slider with `data-values` picks from that list. */
 function text(name) {
@@ -30,14 +31,14 @@ export function set(name, value) {
   changed(name);
 }
 
-/** Draw in a section now, and again whenever a value that `draw` read from its argument changes. */
-export function watch(sectionId, draw) {
+/** Draw in an element now, and again whenever a value that `draw` read from its argument changes. */
+export function watch(id, draw) {
   const tracked = (_, name) => {
     readers.get(name).add(view);
     return get(name);
   };
   const view = () => draw(new Proxy({}, { get: tracked }));
-  addView(document.getElementById(sectionId), view);
+  addView(byId(id), view);
 }
 
 /** The browser clamps a slider, and ignores a choice that does not exist. */
@@ -47,7 +48,7 @@ function assign(name, value) {
   else if (control.dataset?.values)
     control.value = control.dataset.values.split(" ").findLastIndex((x) => +x <= +value);
   else control.value = value;
-  if (control.selectedIndex < 0) control.value = defaults.get(name);
+  if (control.selectedIndex < 0 || control.validity?.patternMismatch) control.value = defaults.get(name);
   if (control.type !== "range") return;
   const shown = grouped(get(name));
   control.setAttribute("aria-valuetext", shown);
@@ -65,35 +66,61 @@ function save() {
   const edited = names.filter((name) => text(name) !== defaults.get(name));
   const parameters = new URLSearchParams(edited.map((name) => [name, text(name)]));
   if (section) parameters.set("at", section);
-  history.replaceState(null, "", `#${parameters}`);
+  history.replaceState(visit, "", `#${parameters}`);
 }
 
 function load() {
-  const parameters = new URLSearchParams(location.hash.slice(1));
+  const isLink = byId(location.hash.slice(1)) !== null;
+  const parameters = new URLSearchParams(isLink ? "" : location.hash.slice(1));
+  section = isLink ? location.hash.slice(1) : (parameters.get("at") ?? "");
+  parameters.delete("at");
   for (const name of names) {
     assign(name, defaults.get(name));
     if (parameters.has(name)) assign(name, parameters.get(name));
   }
-  section = parameters.get("at") ?? location.hash.slice(1);
+  notify([...parameters].map(complaint).filter(Boolean));
+  visit = history.state ?? Math.random();
+  history.replaceState(visit, "");
+}
+
+/** What to tell the reader, if the page does not show this setting of the address. */
+function complaint([name, value]) {
+  const brief = (words) => (words.length > 40 ? `${words.slice(0, 40)}…` : words);
+  if (!defaults.has(name)) return `There is no setting “${brief(name)}”.`;
+  if (text(name) === value || get(name) === Number(value)) return "";
+  return `The page has no ${name}=${brief(value)}, so it shows ${brief(text(name)) || "the default"}.`;
+}
+
+function notify(complaints) {
+  const notice = byId("notice");
+  notice.hidden = complaints.length === 0;
+  notice.firstChild.textContent = ["Not all of the address could be followed.", ...complaints.slice(0, 8)].join(" ");
+  notice.lastChild.onclick = () => notify([]);
+}
+
+/** Only an address that was typed or pasted replaces the settings. */
+function navigate() {
+  if (history.state === visit) {
+    section = new URLSearchParams(location.hash.slice(1)).get("at") ?? "";
+    return save(); // and the browser scrolls to where the reader was
+  }
+  if (history.state === null && byId(location.hash.slice(1))) section = location.hash.slice(1);
+  else load();
+  save();
+  refreshAll();
+  byId(section)?.scrollIntoView();
 }
 
 /** `addViews` calls `watch`. */
 export function start(addViews) {
   load();
   addViews();
-  document.getElementById(section)?.scrollIntoView();
+  byId(section)?.scrollIntoView();
 
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", ({ target }) => {
     if (target.type === "range") assign(target.name, text(target.name));
     changed(target.name);
   });
-  addEventListener("hashchange", () => {
-    const isLink = document.getElementById(location.hash.slice(1)) !== null;
-    if (isLink) section = location.hash.slice(1);
-    else load();
-    save();
-    refreshAll();
-    document.getElementById(section)?.scrollIntoView();
-  });
+  addEventListener("hashchange", navigate);
 }

@@ -1,7 +1,7 @@
 /** posenc.lab.Transformer, forward only, on the weights that came with the page. */
 
 import { attend } from "explorer/attention.js";
-import { data } from "explorer/data.js";
+import { data, unpack } from "explorer/data.js";
 import { bucket, rotate, sinusoid } from "explorer/encodings.js";
 import { add, range, sum } from "explorer/vectors.js";
 
@@ -9,12 +9,7 @@ const decoded = new Map();
 
 function weight(model, name) {
   const key = `${model}.${name}`;
-  if (!decoded.has(key)) {
-    const text = atob(data.weights[model][name]);
-    const bytes = new Uint8Array(text.length);
-    for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-    decoded.set(key, new Float32Array(bytes.buffer));
-  }
+  if (!decoded.has(key)) decoded.set(key, unpack(data.weights[model][name]));
   return decoded.get(key);
 }
 
@@ -31,19 +26,28 @@ const SCHEMES = {
   t5: { bias: t5Bias },
 };
 
-/** The logits at each position, and the attention weights of every head, layer by layer. */
-export function run(model, ids, scheme = model) {
-  const { embed = (x) => x, turn = (x) => x, bias = () => 0 } = SCHEMES[scheme];
+/**
+ * The logits at each position, and the attention weights of every head, layer by layer. A `bug` may give each token
+ * another `place` than its index, or `turn` it otherwise.
+ */
+export function run(model, ids, scheme = model, bug = {}) {
+  const {
+    embed = (x) => x,
+    turn = (x) => x,
+    bias = () => 0,
+    place = (index) => index,
+  } = { ...SCHEMES[scheme], ...bug };
+  const turned = (vectors) => vectors.map((x, index) => turn(x, place(index)));
   const width = data.dim / data.heads;
   const attention = [];
-  let xs = ids.map((id, position) => embed(row(model, "embedding", id), position));
+  let xs = ids.map((id, index) => embed(row(model, "embedding", id), place(index)));
 
   for (const layer of range(data.layers).map((index) => `layers.${index}`)) {
     const qkv = xs.map((x) => linear(model, `${layer}.qkv.1`, layerNorm(model, `${layer}.qkv.0`, x)));
     const heads = range(data.heads).map((head) => {
       const starts = range(3).map((part) => part * data.dim + head * width);
       const [q, k, v] = starts.map((start) => qkv.map((x) => x.slice(start, start + width)));
-      return attend(q.map(turn), k.map(turn), v, { causal: true, bias: (placesBack) => bias(head, placesBack) });
+      return attend(turned(q), turned(k), v, { causal: true, bias: (placesBack) => bias(head, placesBack) });
     });
     attention.push(...heads.map((head) => head.weights));
     xs = xs.map((x, position) => {

@@ -2,7 +2,7 @@
 
 const PAUSE = 150; // milliseconds
 
-const sections = new Map(); // from each function that draws to the section that it draws in
+const sections = new Map(); // from each function that draws to the element that it draws in
 const stale = new Set();
 const visible = new Set();
 let timer;
