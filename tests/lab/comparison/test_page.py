@@ -80,3 +80,11 @@ def test_a_run_that_diverged_gets_a_message_and_no_empty_chart(trial, tmp_path):
     page = Page((tmp_path / "out/report.html").read_text(encoding="utf-8"))
     assert not page.all("figure")
     assert len(re.findall(r"Nothing to draw for rotary.*: training diverged at step", page.text)) == 3
+
+
+def test_a_finished_folder_gets_a_new_report_with_its_findings_drawn_again(trial, tmp_path):
+    found = trial()
+    (tmp_path / "out/report.html").unlink()
+    (tmp_path / "out/results.json").write_text(dataclasses.replace(found, findings=("An old claim.",)).to_json())
+    assert trial() == found
+    assert "An old claim" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")

@@ -78,6 +78,7 @@ def compare(
             if not comparison.scores:
                 comparison = dataclasses.replace(comparison, environment=plan.environment)
                 comparison = _complete(comparison, specs, corpus, folder, group, silent if group.rank else report)
+        comparison = summarize(comparison)
         group.on_rank_zero(lambda: folder.finish(comparison, render(comparison)))
     return group.on_rank_zero(lambda: comparison)  # the ranks' timings differ
 
@@ -111,7 +112,7 @@ def _complete(
         runs = score(model, spec, seed, history, corpus.held_out.to(group.device), settings, derived)
         comparison = dataclasses.replace(comparison, runs=(*comparison.runs, *runs))
         group.on_rank_zero(partial(folder.record, comparison))
-    return summarize(comparison)
+    return comparison
 
 
 def _environment(group: ProcessGroup) -> dict[str, str]:
