@@ -67,6 +67,15 @@ def settled(page):
     return page
 
 
+def until(page, condition):
+    """Playwright's own wait needs `eval`, which the page forbids."""
+    for _ in range(200):
+        if page.evaluate(condition):
+            return
+        page.wait_for_timeout(50)
+    pytest.fail(f"it never held that {condition}")
+
+
 def call(page, module, function, *arguments):
     script = "async ([module, name, args]) => (await import(`explorer/${module}.js`))[name](...args)"
     return page.evaluate(script, [module, function, list(arguments)])

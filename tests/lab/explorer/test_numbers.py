@@ -128,7 +128,7 @@ def test_bfloat16_angles(visit):
     pe = posenc.Sinusoidal(32)
     angles = (torch.arange(4096, 4128).bfloat16()[:, None] * pe.frequencies().bfloat16()).double()
     rounded = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)
-    assert slot(page, "precision-readout", "distinct") == len(rounded.unique(dim=0))
+    assert f"get {len(rounded.unique(dim=0))} distinct codes" in page.inner_text("#precision-readout")
     agree(slot(page, "precision-readout", "error"), (rounded - pe.table(32, offset=4096, **FLOAT64)).abs().max())
 
 

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from posenc.lab import explorer
-from tests.lab.pages import PHONE, cut_off, needs_touch, settled
+from tests.lab.pages import PHONE, cut_off, needs_touch, settled, until
 
 pytestmark = pytest.mark.browser
 MARKUP = '</script><img/src=x/onerror=alert(1)> {{7*7}} "a&amp;b" <!-- 獅子 שלום 👩‍👩‍👧'
@@ -170,12 +170,12 @@ def test_back_and_forward_keep_the_settings_but_a_pasted_address_replaces_them(v
     page.wait_for_url("**dim=256**")
     for step, section in (("back", ""), ("forward", "&at=sinusoid")):
         page.evaluate(f"history.{step}()")
-        page.wait_for_function("hash => location.hash === hash", arg=f"#dim=256{section}")
+        until(page, f"location.hash === '#dim=256{section}'")
         assert page.input_value("[name=dim]") == "256"
     page.evaluate("location.hash = 'length=8'")
-    page.wait_for_function("document.forms[0].dim.value === '64'")
+    until(page, "document.forms[0].dim.value === '64'")
     page.evaluate("history.back()")
-    page.wait_for_function("document.forms[0].dim.value === '256'")
+    until(page, "document.forms[0].dim.value === '256'")
 
 
 @pytest.mark.parametrize("size", [{"width": 667, "height": 375}, {"width": 1100, "height": 800}])
@@ -187,6 +187,34 @@ def test_the_reader_stays_in_place_when_the_window_changes(visit, size):
     for window in (size, PHONE):
         settled(page).set_viewport_size(window)
         assert abs(settled(page).locator("#trained h2").bounding_box()["y"]) < 5
+
+
+def test_a_reload_and_a_return_keep_the_readers_place(visit):
+    page = visit("dim=8&at=sinusoid")
+    page.evaluate("scrollTo(0, 9000)")
+    settled(page).reload()
+    until(page, "Math.round(scrollY) === 9000")
+    settled(page).evaluate("location.hash = 'at=attempts'")
+    until(page, "scrollY < 3000")
+    page.evaluate("history.back()")
+    until(page, "document.forms[0].dim.value === '8'")
+    assert settled(page).evaluate("Math.round(scrollY)") == 9000
+
+
+def test_the_controls_never_cover_what_has_the_focus(visit):
+    page = visit(**PHONE)
+    page.focus("[name=head]")
+    page.evaluate("scrollBy(0, document.getElementById('attention-chart').getBoundingClientRect().top - 20)")
+    page.keyboard.press("Shift+Tab")
+    controls, chart = (settled(page).locator(name).bounding_box() for name in ("#trained .controls", ":focus"))
+    assert chart["y"] == pytest.approx(controls["y"] + controls["height"], abs=1)
+
+
+def test_choosing_a_bug_switches_it_on(visit):
+    page = visit("at=bugs")
+    assert "30 of 30" in page.inner_text("#bug-readout")
+    page.get_by_text("restart in the cache", exact=True).click()
+    assert "14 of 30" in settled(page).inner_text("#bug-readout")
 
 
 def test_what_an_address_cannot_have_is_said(visit):

@@ -73,6 +73,27 @@ def test_a_large_grid_is_sampled_without_its_class_token():
     close(panel, cosine_similarity(vectors.flatten(0, 1)[:, None], vectors.flatten(0, 1), dim=2))
 
 
+def test_only_a_rule_that_changes_wavelengths_has_the_unscaled_ones_beside_them():
+    plain = panels_of(posenc.Rotary(16, base=100))[0]
+    linear, dynamic = (
+        panels_of(posenc.Rotary(16, base=100, scaling=rule))[0]
+        for rule in (posenc.scaling.Linear(4), posenc.scaling.DynamicNTK(4, 16))
+    )
+    assert linear["unscaled"] == pytest.approx(plain["wavelengths"])
+    assert linear["wavelengths"] == pytest.approx([4 * length for length in plain["wavelengths"]])
+    assert "unscaled" not in plain | dynamic
+    assert panels_of(posenc.MultiAxisRotary(16, (4, 4)), trained_length=99)[0]["end"] == 99
+
+
+def test_a_length_is_called_trained_only_as_far_as_the_config_tells():
+    def facts(**lengths):
+        return exhibits.exhibit(found_with(posenc.Rotary(8), **lengths))["parts"][0]["facts"]
+
+    assert facts(length=64, trained_length=16) == ["Its trained length ends at 16 tokens, and its config allows 64."]
+    assert "unless it was raised since" in facts(length=64, trained_length=64)[0]
+    assert facts() == ["Its config does not tell the trained length."]
+
+
 def test_what_cannot_be_drawn_is_said():
     broken = posenc.Learned(8, 4).requires_grad_(False)
     broken.weight[3] = torch.nan
@@ -94,7 +115,7 @@ def test_the_command_adds_a_folder_by_its_name_alone(cli, tmp_path):
     assert cli("explore", "--model", tmp_path / "my llama", "--no-open", "-o", output)[0] == 0
     page = output.read_text(encoding="utf-8")
     assert "Your model: <bdi>my llama</bdi>" in page
-    assert "Its trained length ends at 16 tokens." in page
+    assert "Its config gives a length of 16 tokens" in page
     assert str(tmp_path) not in page
 
 
@@ -111,7 +132,7 @@ def test_the_published_models_are_as_the_page_says():
     shipped = exhibits.published()
     table, _, similarity, _ = map(values, shipped["gpt"]["parts"][0]["panels"])
     assert table[:, 1:].diff().abs().mean() < table.std() / 20  # smooth
-    assert similarity[0, 1:].max() < similarity.diagonal(1)[1:].min()  # the first position is like no other
+    assert similarity.diagonal(1).median() > 0.99 > similarity.diagonal(8).max()
 
     patches = values(shipped["vit"]["parts"][0]["panels"][0])
     apart = (posenc.positions.grid(14, 14)[:, None] - posenc.positions.grid(14, 14)).abs()
@@ -157,7 +178,7 @@ def test_the_page_reads_out_the_librarys_numbers(visit, tmp_path):
         "own0-2": [7, 30, cosine_similarity(learned.weight[7], learned.weight[30], dim=0)],
         "own1-0": [2, 3, *(cosine_similarity(patches[2, 3], other, dim=0) for other in (patches[2, 2], patches[1, 3]))],
         "own2-0": [3, -10, t5.at(torch.tensor([-10]), torch.float32)[3, 0]],
-        "own3-0": [6, 2 * torch.pi / rotary.frequencies()[6]],
+        "own3-0": [6, *(2 * torch.pi / each.frequencies()[6] for each in (rotary, posenc.Rotary(16)))],
     }
     for chart, numbers in expected.items():
         assert said(chart) == pytest.approx([torch.as_tensor(n).item() for n in numbers], rel=6e-3), chart  # 3 digits
@@ -189,3 +210,11 @@ def test_every_other_kind_is_drawn_on_a_phone_and_names_stay_text(visit, tmp_pat
     assert page.locator("figure[id^=own]:has(.cursor)").count() == len(others)
     assert (page.locator("img").count(), cut_off(page)) == (0, [])
     assert not re.search("NaN|undefined", page.inner_html("#real"))
+
+
+@pytest.mark.browser
+def test_every_curve_has_a_scale(visit):
+    page = visit("gpt0rows=0,5&at=real")
+    for _ in range(32):
+        assert settled(page).locator("#gpt0-0-row text.end").count() >= 2
+        page.press("#gpt0-0", "ArrowDown")

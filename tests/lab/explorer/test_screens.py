@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.lab.pages import PHONE, cut_off, every_screen, greys, settled
+from tests.lab.pages import PHONE, cut_off, every_screen, greys, settled, until
 
 pytestmark = pytest.mark.browser
 #: Every number and picture at its widest.
@@ -62,7 +62,7 @@ def test_nothing_is_cut_off_and_the_roots_are_drawn(visit, screen):
         assert ink[:3, sign + 1 : -1].any(0).all()  # and the bar covers the rest
 
     page.evaluate("fragment => location.hash = fragment", WIDEST)
-    page.wait_for_function("document.forms[0].dim.value === '256'")
+    until(page, "document.forms[0].dim.value === '256'")
     assert cut_off(settled(page)) == []
 
 

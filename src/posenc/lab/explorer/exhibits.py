@@ -1,6 +1,7 @@
 """What the page shows of a real model: from what `pretrained.inspect` found, to JSON."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from string import digits
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 PUBLISHED = Path(__file__).with_name("published.json")
 #: So that the page stays under 3 MB.
 MOST_PARTS = 6
+_LONG_TUPLE = re.compile(r"\((?:[\d.e-]+, ){8,}[\d.e-]+\)")  # such as LongRoPE's factors
 
 
 def published() -> dict[str, Any]:
@@ -53,18 +55,19 @@ def _part(part: "Finding") -> dict[str, Any]:
             raise ValueError("it has no table, wavelengths or bias")
     except ValueError as error:
         facts.append(f"There is nothing to draw: {error}.")
-    facts += [f"Note: {escaped(remark)}." for remark in part.remarks]
-    return {"name": escaped(part.name), "python": part.python, "facts": facts, "panels": drawn}
+    python = _LONG_TUPLE.sub("(…)", part.python)
+    remarks = [f"Note: {escaped(remark)}." for remark in part.remarks]
+    return {"name": escaped(part.name), "python": python, "facts": facts, "remarks": remarks, "panels": drawn}
 
 
 def _lengths(part: "Finding") -> Iterator[str]:
     if part.image_size:
         yield "It is made for images of {} × {} pixels.".format(*part.image_size)
-    if part.trained_length:
-        yield f"Its trained length ends at {part.trained_length:,} {part.unit}."
+    if part.trained_length and part.length and part.trained_length < part.length:
+        yield f"Its trained length ends at {part.trained_length:,} {part.unit}, and its config allows {part.length:,}."
+    elif length := part.trained_length or part.length:  # a config that was only given a higher limit looks the same
+        yield f"Its config gives a length of {length:,} {part.unit}: the trained one, unless it was raised since."
     elif part.unit != "pixels":
         yield "Its config does not tell the trained length."
-    if part.length and part.length != part.trained_length:
-        yield f"Its config provides for {part.length:,} {part.unit}."
     if part.hard_limit:
         yield "A longer input fails."

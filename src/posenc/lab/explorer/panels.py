@@ -38,8 +38,7 @@ def panels(encoding: posenc.Encoding, length: int | None, trained_length: int | 
     if isinstance(encoding, posenc.CappedRotary):
         encoding = encoding.rotary
     if isinstance(encoding, posenc.RotaryBase):
-        speeds = torch.atleast_2d(encoding.frequencies()).norm(dim=0)
-        return [_wavelengths(speeds, None if encoding.axes else trained_length)]
+        return [_rotary(encoding, trained_length)]
     if isinstance(encoding, posenc.TransformerXL):
         return [_wavelengths(posenc.Sinusoidal(encoding.dim).frequencies(), trained_length)]
     if isinstance(encoding, posenc.RelativeBias):
@@ -51,6 +50,17 @@ def panels(encoding: posenc.Encoding, length: int | None, trained_length: int | 
     if isinstance(encoding, posenc.Additive) and not encoding.axes:
         return _tables(encoding, length or _UNKNOWN_LENGTH, trained_length)
     return [_weight(name, weight) for name, weight in encoding.named_parameters() if weight.ndim == 2][:1]
+
+
+def _rotary(rotary: posenc.RotaryBase, trained_length: int | None) -> Panel:
+    """A scaling rule changed the wavelengths since the trained length was set, so those before it are shown too."""
+    speeds = torch.atleast_2d(rotary.frequencies()).norm(dim=0)
+    panel = _wavelengths(speeds, trained_length)
+    if isinstance(rotary, (posenc.Rotary, posenc.MultiAxisRotary)) and rotary.scaling is not None:
+        unscaled = posenc.Sinusoidal(rotary.rotary_dim, base=rotary.base).frequencies()
+        if not torch.allclose(unscaled[speeds > 0], speeds[speeds > 0]):
+            panel["unscaled"] = (math.tau / unscaled).tolist()
+    return panel
 
 
 def _wavelengths(speeds: Tensor, end: int | None) -> Panel:
@@ -66,7 +76,7 @@ def _bias(encoding: posenc.RelativeBias, trained_length: int | None) -> Panel:
     values = encoding.at(distances, torch.float32)
     near = values[:, distances.abs() <= back[-1] / 2]  # T5's last bucket may lie far outside the others
     panel = _matrix("rows", "Each head's bias. Choose a head.", values, "bias") | {"limits": _limits(near)}
-    x = _axis("key − query", int(distances[0]), step)
+    x = _axis("key offset", int(distances[0]), step)
     return panel | {"x": x, "y": _axis("head"), "cursor": (0, len(back) - 2), "end": -(trained_length or 0) or None}
 
 
@@ -100,7 +110,8 @@ def _tables(encoding: posenc.Additive, length: int, trained_length: int | None) 
         sources["The sinusoid"] = posenc.Sinusoidal(encoding.dim + encoding.dim % 2)
     positions, step, _ = sample(math.ceil(PAST_THE_END * length), COLUMNS)
     compared, compared_step, _ = sample(length, SIMILAR_POSITIONS)
-    waves, similarities = [], []
+    waves: list[Panel] = []
+    similarities: list[Panel] = []
     for name, source in sources.items():
         if isinstance(source, posenc.Learned):
             table = vectors_at(source, positions[positions < source.max_length]).T
@@ -121,7 +132,8 @@ def _tables(encoding: posenc.Additive, length: int, trained_length: int | None) 
             | {"x": _axis("position", step=compared_step), "y": _axis("position", step=compared_step)}
             | {"cursor": (len(compared) // 2, len(compared) // 4)}
         )
-    return waves + similarities
+    shared = min(panel["limits"] for panel in similarities)
+    return waves + [panel | {"limits": shared} for panel in similarities]
 
 
 def _weight(name: str, weight: Tensor) -> Panel:

@@ -6,7 +6,7 @@ import { fillSlots } from "explorer/dom.js";
 import { rotate } from "explorer/encodings.js";
 import { heatmap } from "explorer/heatmap.js";
 import { AXES, LIMITS, repeatedWordScores } from "explorer/scores.js";
-import { watch } from "explorer/state.js";
+import { set, watch } from "explorer/state.js";
 import { run } from "explorer/transformer.js";
 import { argmax } from "explorer/vectors.js";
 
@@ -20,13 +20,15 @@ const BUGS = {
     model: "sinusoidal",
     change: { place: () => 0 },
     sound: "The characters have the positions 0, 1, 2 and so on, so a head can find the one two places back.",
-    faulty: "This text is the first of its batch, so every character has position 0, and all the scores are equal.",
+    faulty:
+      "This text is the first of its batch, so every character has position 0. Equal words now get equal scores, wherever they stand.",
   },
   layout: {
     model: "rotary",
     change: { turn: (vector, position) => rotate(vector, position, (channel) => Math.floor(channel / 2)) },
-    sound: "Each diagonal of the scores has one value, since only distance counts.",
-    faulty: "The diagonals are gone: the same distance scores differently at each place in the text.",
+    sound: "Each diagonal of the scores has one colour, since only distance counts.",
+    faulty:
+      "A diagonal no longer has one colour: the same distance scores differently at each place, and this model never learned to read that.",
   },
   cache: {
     model: "rotary",
@@ -70,5 +72,6 @@ function showCode({ bug, broken }) {
 }
 
 export function addBugs() {
+  for (const choice of document.getElementsByName("bug")) choice.addEventListener("input", () => set("broken", true));
   for (const draw of [drawBug, showCode]) watch("bugs", draw);
 }

@@ -90,8 +90,12 @@ function ticks({ domain, whole, format = grouped, ticks: given }, room) {
   const [low, high] = [Math.min(...domain), Math.max(...domain)];
   const least = Math.max((high - low) / Math.max(room, 2), whole ? 1 : 0);
   const power = 10 ** Math.floor(Math.log10(least));
-  const step = [1, 2, 5, 10].map((digit) => digit * power).find((candidate) => candidate >= least);
-  const first = Math.ceil(low / step);
-  const round = range(Math.floor(high / step + 1e-9) - first + 1, first).map((index) => index * step);
+  const multiples = (step) => {
+    const first = Math.ceil(low / step);
+    return range(Math.floor(high / step + 1e-9) - first + 1, first).map((index) => index * step);
+  };
+  const steps = [0.2, 0.5, 1, 2, 5, 10].map((digit) => digit * power).filter((step) => !whole || step >= 1);
+  const roomy = steps.find((step) => step >= least);
+  const round = multiples(steps.findLast((step) => step <= roomy && multiples(step).length > 1) ?? roomy);
   return (given ?? round).map((value) => [value || 0, format(value || 0)]); // never −0
 }

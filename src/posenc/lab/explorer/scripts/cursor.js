@@ -15,10 +15,10 @@ export function chosen(state, id, shape) {
 export function addCursor({ host, area, draw }, [row, column], [rows, columns]) {
   const name = host.dataset.cursor;
   const [width, height] = [area.width / columns, area.height / rows];
-  const [x, y] = [area.left + column * width, area.top + row * height];
-  for (const style of ["halo", "cursor"]) {
-    draw("rect", { class: style, x: x - 2, y: y - 2, width: width + 4, height: height + 4, rx: 2 });
-  }
+  const outline = { width: Math.max(width, 6) + 4, height: Math.max(height, 6) + 4 };
+  const x = area.left + (column + 0.5) * width - outline.width / 2;
+  const y = area.top + (row + 0.5) * height - outline.height / 2;
+  for (const style of ["halo", "cursor"]) draw("rect", { class: style, x, y, ...outline });
 
   host.onclick = (event) => {
     const box = host.getBoundingClientRect();

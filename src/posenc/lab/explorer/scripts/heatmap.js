@@ -12,7 +12,8 @@ export const labelAt = ({ first = 0, step = 1, names }, index) => names?.[index]
 export function cellAxis({ label, first = 0, step = 1, names }, count) {
   const domain = [first - step / 2, first + step * (count - 0.5)];
   const format = names ? (index) => `${names[index]}` : grouped;
-  return { label: step > 1 ? `${label} (one in ${grouped(step)})` : label, domain, whole: true, format };
+  const note = names ? " (a selection)" : step > 1 ? ` (in steps of ${grouped(step)})` : "";
+  return { label: label + note, domain, whole: true, format };
 }
 
 /**
@@ -52,8 +53,9 @@ export function patchMap(state, id, similarity, options) {
   const beside = similarity[row][next(column, similarity[0].length)];
   const above = similarity[next(row, similarity.length)][column];
   const patch = `row ${labelAt(y, row)}, column ${labelAt(x, column)}`;
+  const near = x.step > 1 || y.step > 1 ? "the next shown" : "the next";
   const reading = () =>
-    `The patch at ${patch} has a similarity of ${format(beside)} to the next in its row, and ${format(above)} to the next in its column.`;
+    `The patch at ${patch} has a similarity of ${format(beside)} to ${near} in its row, and ${format(above)} to ${near} in its column.`;
   heatmap(state, id, similarity, { ...options, quantity: "cosine similarity", reading });
 }
 

@@ -1,7 +1,7 @@
 /** 7. Angles in bfloat16, and positions on an image. */
 
 import { chosen } from "explorer/cursor.js";
-import { fill, fillSlots, fixed, grouped, html } from "explorer/dom.js";
+import { counted, fill, fillSlots, fixed, grouped, html } from "explorer/dom.js";
 import { bfloat16, gridSinusoid, sinusoid, sinusoidInBfloat16 } from "explorer/encodings.js";
 import { heatmap, patchMap } from "explorer/heatmap.js";
 import { watch } from "explorer/state.js";
@@ -28,7 +28,7 @@ function drawPrecision(state) {
   const errors = exact.flatMap((row, i) => row.map((value, j) => Math.abs(value - rounded[i][j])));
   fillSlots("precision-readout", {
     start: grouped(start),
-    distinct: new Set(rounded.map(String)).size,
+    distinct: counted(new Set(rounded.map(String)).size, "distinct code"),
     error: fixed(Math.max(...errors), 6),
   });
 }
@@ -52,7 +52,8 @@ function explainRounding(position) {
   const text = merged.length > 1 ? `Positions ${several} become ${becomes}.` : `Position ${first} stays apart.`;
   fill("merge-readout", html("b", {}, text));
 
-  const rows = range(5, Math.max(position - 2, 0)).map((other) => {
+  const middle = merged.length > 5 ? position : Math.ceil((merged[0] + merged.at(-1)) / 2);
+  const rows = range(5, Math.max(middle - 2, 0)).map((other) => {
     const digits = other.toString(2);
     const lost = digits.length > KEPT ? [html("del", {}, digits.slice(KEPT))] : [];
     const cells = [html("td", {}, digits.slice(0, KEPT), lost), html("td", {}, grouped(bfloat16(other)))];
@@ -68,9 +69,8 @@ function drawImage(state) {
     const [row, column] = chosen(state, `${name}-chart`, [SIDE, SIDE]);
     const vector = encode(row, column);
     const similarity = range(SIDE).map((i) => range(SIDE).map((j) => cosine(vector, encode(i, j))));
-    const limits = [Math.floor(10 * Math.min(...similarity.flat())) / 10, 1];
     const axes = { x: { label: "column" }, y: { label: "row" } };
-    patchMap(state, `${name}-chart`, similarity, { ...axes, limits });
+    patchMap(state, `${name}-chart`, similarity, { ...axes, limits: [0.4, 1] });
   }
 }
 

@@ -6,8 +6,8 @@ import { addLimits } from "explorer/limits.js";
 import { addModels } from "explorer/models.js";
 import { addOrder } from "explorer/order.js";
 import { addReal } from "explorer/real.js";
-import { followWidth } from "explorer/resizing.js";
 import { addScores } from "explorer/scores.js";
+import { followWidth, uncoverFocus } from "explorer/scrolling.js";
 import { addSinusoid } from "explorer/sinusoid.js";
 import { get, start } from "explorer/state.js";
 import { refresh } from "explorer/views.js";
@@ -29,6 +29,7 @@ start(() => {
 });
 
 followWidth();
+uncoverFocus();
 
 function changeTheme() {
   applyTheme();

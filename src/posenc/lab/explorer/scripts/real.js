@@ -8,6 +8,8 @@ import { cellAxis, heatmap, labelAt, patchMap } from "explorer/heatmap.js";
 import { watch } from "explorer/state.js";
 import { range } from "explorer/vectors.js";
 
+const END = "trained length, by its config";
+
 const inRows = (values, count) => {
   const width = values.length / count;
   return range(count).map((row) => values.subarray(row * width, (row + 1) * width));
@@ -38,7 +40,7 @@ function drawRows(state, id, panel) {
   const entries = { [`${y.label} ${labelAt(y, map.row)}`]: "first thin", "your cell": "dot second" };
   if (end && across.domain[0] <= end && end <= across.domain[1]) {
     for (const each of [map, chart]) each.rule(end);
-    entries["trained length"] = "rule";
+    entries[END] = "rule";
   }
   chart.legend(entries);
 }
@@ -50,34 +52,32 @@ function drawPatches(state, id, panel) {
   patchMap(state, id, similarity, { x: panel.x, y: panel.y, limits: panel.limits, format: rough });
 }
 
-function drawWavelengths(state, id, { wavelengths, end }) {
-  const shape = [1, wavelengths.length];
-  const points = [...wavelengths.entries()]
-    .filter(([, length]) => length)
-    .map(([n, length]) => [n, Math.log10(length)]);
-  const powers = [0, 1, Math.log10(end ?? 1), ...points.map(([, power]) => power)];
+function drawWavelengths(state, id, { wavelengths, unscaled, end }) {
+  const points = (lengths = []) => lengths.flatMap((length, pair) => (length ? [[pair, Math.log10(length)]] : []));
+  const [now, before] = [points(wavelengths), points(unscaled)];
+  const powers = [0, 1, Math.log10(end ?? 1), ...[...now, ...before].map(([, power]) => power)];
   const domain = [Math.floor(Math.min(...powers)), Math.ceil(Math.max(...powers))];
   const format = (power) => (Math.abs(power) < 6 ? grouped(10 ** power) : `1e${power}`);
-  const across = cellAxis({ label: "pair" }, wavelengths.length);
-  const chart = axes(id, {
-    x: across,
-    y: { label: "positions in one turn", domain, whole: true, format },
-    height: 240,
-    left: 76,
-  });
-  for (const point of points) chart.dot(...point, "first", 3);
+  const x = cellAxis({ label: "pair" }, wavelengths.length);
+  const y = { label: "positions in one turn", domain, whole: true, format };
+  const chart = axes(id, { x, y, height: 240, left: 76 });
+  for (const point of before) chart.dot(...point, "second hollow", 4);
+  for (const point of now) chart.dot(...point, "first", 2.5);
+  const entries = unscaled
+    ? { "as it runs": "dot first", "before its scaling": "dot second hollow" }
+    : { "a pair": "dot first" };
   if (end) {
-    chart.line(
-      across.domain.map((edge) => [edge, Math.log10(end)]),
-      "rule",
-    );
+    const level = x.domain.map((edge) => [edge, Math.log10(end)]);
+    chart.line(level, "rule");
+    entries[END] = "rule";
   }
-  chart.legend({ "a pair": "dot first", ...(end && { "trained length: a pair above it makes no full turn": "rule" }) });
+  chart.legend(entries);
 
+  const shape = [1, wavelengths.length];
   const [, pair] = chosen(state, id, shape);
   addCursor(chart, [0, pair], shape);
   const turn = wavelengths[pair] ? `turns once in ${rough(wavelengths[pair])} positions` : "does not turn";
-  fill(`${id}-reading`, `Pair ${pair} ${turn}.`);
+  fill(`${id}-reading`, `Pair ${pair} ${turn}${unscaled ? `; before scaling, in ${rough(unscaled[pair])}` : ""}.`);
 }
 
 const DRAW = { matrix: drawMatrix, rows: drawRows, patches: drawPatches, wavelengths: drawWavelengths };

@@ -98,24 +98,26 @@ function notify(complaints) {
   notice.lastChild.onclick = () => notify([]);
 }
 
-/** Only an address that was typed or pasted replaces the settings. */
+/** Only a typed or pasted address replaces the settings. On a return, the browser scrolls to where the reader was. */
 function navigate() {
   if (history.state === visit) {
     section = new URLSearchParams(location.hash.slice(1)).get("at") ?? "";
-    return save(); // and the browser scrolls to where the reader was
+    return save();
   }
-  if (history.state === null && byId(location.hash.slice(1))) section = location.hash.slice(1);
+  const isNew = history.state === null;
+  if (isNew && byId(location.hash.slice(1))) section = location.hash.slice(1);
   else load();
   save();
   refreshAll();
-  byId(section)?.scrollIntoView();
+  if (isNew) byId(section)?.scrollIntoView();
 }
 
 /** `addViews` calls `watch`. */
 export function start(addViews) {
+  const isNew = history.state === null;
   load();
   addViews();
-  byId(section)?.scrollIntoView();
+  if (isNew) byId(section)?.scrollIntoView();
 
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", ({ target }) => {
