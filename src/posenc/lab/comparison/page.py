@@ -62,8 +62,10 @@ def render(comparison: Comparison) -> str:
 
 
 def _color(index: int, count: int) -> str:
-    """Hues at even steps, with every other one lighter. The theme gives the lightness."""
-    return f"oklch(calc(var(--lightness) + {index % 2 * 0.14}) 0.15 {(260 + 360 * index / count) % 360:.1f})"
+    """Hues at even steps, with every other one lighter, and all lighter on a dark page."""
+    hue = (260 + 360 * index / count) % 360
+    on_light, on_dark = (f"oklch({least + index % 2 * 0.14:.2f} 0.15 {hue:.1f})" for least in (0.48, 0.68))
+    return f"light-dark({on_light}, {on_dark})"
 
 
 def _by_length(score: Score) -> Points:
