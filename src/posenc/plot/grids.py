@@ -1,4 +1,4 @@
-"""The chart of an encoding on two axes."""
+"""The numbers behind the charts of an encoding on two axes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -41,3 +41,9 @@ def patch_vectors(encoding: posenc.Encoding, shape: Sequence[int], cells: Tensor
     if getattr(encoding, "normalize", False):
         cells = (cells + 1) / torch.tensor(shape) * 2 * torch.pi
     return vectors_at(encoding, torch.nn.functional.pad(cells, ((encoding.axes or 2) - 2, 0)))
+
+
+def mean_bias(encoding: posenc.GridBiasBase) -> Tensor:
+    """The mean over the heads, by offset in rows and in columns. The offset (0, 0) is in the middle."""
+    rows, columns = (2 * side - 1 for side in encoding.shape)
+    return encoding.table().detach()[: rows * columns].float().mean(1).view(rows, columns)

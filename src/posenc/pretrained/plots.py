@@ -120,8 +120,7 @@ def _chart(part: Finding) -> Chart | None:
     if isinstance(encoding, RelativeBias):
         return relative.biases(encoding)[0]
     if isinstance(encoding, GridBiasBase):
-        rows, columns = (2 * side - 1 for side in encoding.shape)
-        offsets = encoding.table().detach()[: rows * columns].float().mean(1).view(rows, columns)
+        offsets = grids.mean_bias(encoding)
         return Heatmap("", "offset in columns", "offset in rows", offsets, "mean of the heads", mark=_middle(offsets))
     if isinstance(encoding, ProfileBias):
         return Heatmap("", "distance", "profile", encoding.weight.detach().float(), "bias")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import posenc
 from posenc.plot.charts import sample
-from posenc.plot.grids import patch_shape, patch_vectors
+from posenc.plot.grids import mean_bias, patch_shape, patch_vectors
 from posenc.plot.tables import vectors_at
 
 #: JSON for `scripts/real.js`. Its `kind` says how it is drawn, and panels of one kind share their `cursor`.
@@ -81,8 +81,8 @@ def _bias(encoding: posenc.RelativeBias, trained_length: int | None) -> Panel:
 
 
 def _grid_bias(encoding: posenc.GridBiasBase) -> Panel:
-    rows, columns = (2 * side - 1 for side in encoding.shape)
-    offsets = encoding.table()[: rows * columns].float().mean(1).view(rows, columns)
+    offsets = mean_bias(encoding)
+    rows, columns = offsets.shape
     (down, row_step, _), (across, column_step, _) = (sample(count, SIMILAR_POSITIONS) for count in offsets.shape)
     return _matrix("matrix", "The bias, as the mean of the heads", offsets[down][:, across], "bias") | {
         "x": _axis("offset in columns", -(columns // 2), column_step),
@@ -94,8 +94,8 @@ def _grid_bias(encoding: posenc.GridBiasBase) -> Panel:
 def _patches(encoding: posenc.Encoding) -> Panel:
     shape = patch_shape(encoding)
     (rows, row_step, _), (columns, column_step, _) = (sample(side, PATCHES_A_SIDE) for side in shape)
-    similarity = _similarity(patch_vectors(encoding, shape, torch.cartesian_prod(rows, columns)))
-    return _matrix("patches", "How alike each patch is to the one that you choose", similarity, "similarity") | {
+    vectors = patch_vectors(encoding, shape, torch.cartesian_prod(rows, columns))
+    return _similarity("patches", "How alike each patch is to the one that you choose", vectors) | {
         "x": _axis("column", step=column_step),
         "y": _axis("row", step=row_step),
         "grid": (len(rows), len(columns)),
@@ -126,9 +126,8 @@ def _tables(encoding: posenc.Additive, length: int, trained_length: int | None) 
             | {"x": _axis("position", step=step), "y": _axis("channel", names=channels.tolist())}
             | {"columns": len(positions), "cursor": (len(channels) // 2, len(positions) // 4), "end": trained_length}
         )
-        similarity = _similarity(vectors_at(source, compared))
         similarities.append(
-            _matrix("matrix", f"{name}: how alike two positions are", similarity, "similarity")
+            _similarity("matrix", f"{name}: how alike two positions are", vectors_at(source, compared))
             | {"x": _axis("position", step=compared_step), "y": _axis("position", step=compared_step)}
             | {"cursor": (len(compared) // 2, len(compared) // 4)}
         )
@@ -145,9 +144,10 @@ def _weight(name: str, weight: Tensor) -> Panel:
     }
 
 
-def _similarity(vectors: Tensor) -> Tensor:
+def _similarity(kind: str, title: str, vectors: Tensor) -> Panel:
     directions = torch.nn.functional.normalize(vectors, dim=1)
-    return directions @ directions.T
+    panel = _matrix(kind, title, directions @ directions.T, "similarity")
+    return panel | {"limits": [panel["limits"][0], 1]}
 
 
 def _axis(label: str, first: int = 0, step: int = 1, names: Sequence[int] | None = None) -> dict[str, Any]:
@@ -157,9 +157,7 @@ def _axis(label: str, first: int = 0, step: int = 1, names: Sequence[int] | None
 def _matrix(kind: str, title: str, values: Tensor, quantity: str) -> Panel:
     if not values.half().isfinite().all():
         raise ValueError("its weights hold NaN, or numbers beyond 65,504")
-    low, high = _limits(values)
-    limits = low, 1 if quantity == "similarity" else high
-    described = {"kind": kind, "title": title, "quantity": quantity, "limits": limits}
+    described = {"kind": kind, "title": title, "quantity": quantity, "limits": _limits(values)}
     return described | {"shape": tuple(values.shape), "values": packed(values)}
 
 

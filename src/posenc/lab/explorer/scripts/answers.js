@@ -25,13 +25,16 @@ export function tokenize(text) {
   return { ids: range(longest).map((place) => alphabet.indexOf(typed[place % typed.length])), alphabet, message };
 }
 
+const isRight = ({ ids, said }, place) => said[place] === ids[place - lag];
+
 /** Such as "28 of 30", for the places from `from` up to `to`. */
-export function tally({ ids, said }, from, to) {
-  return `${range(to - from, from).filter((place) => said[place] === ids[place - lag]).length} of ${to - from}`;
+export function tally(found, from, to) {
+  return `${range(to - from, from).filter((place) => isRight(found, place)).length} of ${to - from}`;
 }
 
 /** The first `count` characters, with a mark on those from `marked` on. The tiles are kept, which is faster. */
-export function drawTiles(id, { ids, alphabet, said }, count, marked) {
+export function drawTiles(id, found, count, marked) {
+  const { ids, alphabet, said } = found;
   const host = byId(id);
   while (host.children.length < count) host.append(html("span", { role: "img" }, html("bdi"), html("bdi")));
   const shown = (symbol) => (alphabet[symbol] ?? "?").trim(); // the style sheet draws a space, which few fonts can
@@ -39,7 +42,7 @@ export function drawTiles(id, { ids, alphabet, said }, count, marked) {
   for (const [place, tile] of [...host.children].entries()) {
     const isShown = place < Math.min(ids.length, count);
     const isAsked = isShown && place >= lag && place < said.length;
-    const outcome = isAsked ? (said[place] === ids[place - lag] ? "right" : "wrong") : "blank";
+    const outcome = isAsked ? (isRight(found, place) ? "right" : "wrong") : "blank";
     tile.hidden = !isShown;
     tile.className = `${outcome} ${place < marked ? "" : "marked"}`;
     setText(tile.firstChild, shown(ids[place]));

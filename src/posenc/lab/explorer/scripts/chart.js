@@ -56,6 +56,11 @@ export function axes(id, { x, y, height, left = MARGIN.left }) {
         y.domain.map((end) => [at, end]),
         "rule",
       ),
+    level: (at) =>
+      line(
+        x.domain.map((end) => [end, at]),
+        "rule",
+      ),
     band: (from, to) =>
       draw("rect", {
         class: "band",

@@ -59,10 +59,7 @@ function drawAttention(state) {
   });
   if (reach > trainedLength) {
     const edge = trainedLength - 0.5;
-    chart.line(
-      [-0.5, reach - 0.5].map((key) => [key, edge]),
-      "rule",
-    );
+    chart.level(edge);
     chart.draw("text", { class: "end", x: chart.across(reach - 0.5) - 4, y: chart.up(edge) - 6 }, "trained length");
   }
 }

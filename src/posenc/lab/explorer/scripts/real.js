@@ -67,8 +67,7 @@ function drawWavelengths(state, id, { wavelengths, unscaled, end }) {
     ? { "as it runs": "dot first", "before its scaling": "dot second hollow" }
     : { "a pair": "dot first" };
   if (end) {
-    const level = x.domain.map((edge) => [edge, Math.log10(end)]);
-    chart.line(level, "rule");
+    chart.level(Math.log10(end));
     entries[END] = "rule";
   }
   chart.legend(entries);
