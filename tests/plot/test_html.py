@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imread
 
 from posenc.plot import figures, gallery, html
@@ -47,8 +48,9 @@ def test_both_renderers_draw_the_same_numbers(kind):
     for chart, axes in zip(charts, figures.draw(charts).axes, strict=False):
         page = html.render(chart)
         if isinstance(chart, Heatmap):
-            lightness = torch.as_tensor(pixels(page) @ [0.299, 0.587, 0.114]).flatten()
-            assert (lightness[torch.as_tensor(axes.images[0].get_array()).flatten().argsort()].diff() > -1).all()
+            colors = LinearSegmentedColormap.from_list("", SEQUENTIAL)
+            expected = colors(axes.images[0].norm(axes.images[0].get_array()))[..., :3] * 255
+            assert abs(pixels(page) - expected).max() <= 4  # matplotlib has 256 colours
             continue
         for points, line in zip(polylines(page), axes.lines, strict=True):
             heights = torch.as_tensor(line.get_ydata(orig=False)).double()

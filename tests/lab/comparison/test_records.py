@@ -24,7 +24,7 @@ def test_a_stored_file_still_opens_whole():
     assert within(json.loads(STORED.read_bytes()), json.loads(found.to_json()))
     assert found.settings.lengths == (8, 16, 32, 64)
     assert [(run.scheme, run.seed) for run in found.runs[2:4]] == [("rotary+yarn", 0), ("learned", 1)]
-    assert found.scores[1].cells()[4] in render(found).replace("<small>", "")
+    assert f"{found.scores[1].means[3]:.3f} <small>± " in render(found)
 
 
 @pytest.mark.parametrize(
